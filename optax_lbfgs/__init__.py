@@ -1,0 +1,18 @@
+"""Quasi-Newton optimizers for JAX, as pure, jittable Optax transformations."""
+
+from optax_lbfgs._diagnostics import Diagnostics, diagnostics
+from optax_lbfgs._optimizers.thesis import (
+    cautious_lbfgs,
+    online_lbfgs,
+    scale_by_stochastic_lbfgs,
+    stochastic_lbfgs,
+)
+
+__all__ = [
+    "Diagnostics",
+    "cautious_lbfgs",
+    "diagnostics",
+    "online_lbfgs",
+    "scale_by_stochastic_lbfgs",
+    "stochastic_lbfgs",
+]

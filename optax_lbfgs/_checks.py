@@ -1,0 +1,79 @@
+"""Checks of settings. A tracer passes: `optax.inject_hyperparams` makes them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+MAX_HISTORY_SIZE = 1000
+MAX_UPDATE_FREQUENCY = 10_000_000
+
+
+def _is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def _number(name: str, value: Any) -> float:
+    array = np.asarray(value)
+    if array.ndim or not jnp.issubdtype(array.dtype, jnp.number):
+        raise ValueError(f"{name} must be one number, got {value!r}.")
+    return float(array.real)
+
+
+def integer(name: str, value: Any, low: int, high: int) -> None:
+    """Requires an integer from `low` to `high`."""
+    if _is_traced(value):
+        return
+    if not (low <= _number(name, value) <= high and np.asarray(value).dtype.kind in "iu"):
+        raise ValueError(f"{name} must be an integer from {low} to {high:,}, got {value}.")
+
+
+def interval(name: str, value: Any, high: float = np.inf, advice: str = "") -> None:
+    """Requires a number in [0, high)."""
+    if not _is_traced(value) and not 0 <= _number(name, value) < high:
+        raise ValueError(f"{name} must be in [0, {high:g}), got {value}.{advice}")
+
+
+def momentum(value: Any) -> None:
+    """Requires a number in [0, 1)."""
+    advice = ""
+    if isinstance(value, jax.Array) and value.dtype.itemsize < 4:
+        advice = (
+            f" optax.inject_hyperparams may have rounded it to {value.dtype}: "
+            "pass it hyperparam_dtype=jnp.float32."
+        )
+    interval("momentum", value, 1, advice)
+
+
+def static(name: str, value: Any) -> int:
+    """A setting that fixes a shape, as a Python integer."""
+    if _is_traced(value):
+        raise ValueError(
+            f"{name} fixes the shape of the state, so init cannot take it traced. With "
+            f"optax.inject_hyperparams, list {name!r} in static_args."
+        )
+    return int(value)
+
+
+def same_size(name: str, value: Any, stored: int) -> None:
+    """Requires that the state was made with this setting."""
+    if not _is_traced(value) and int(value) != stored:
+        raise ValueError(
+            f"This optimizer has {name}={value}, but its state was made with {name}={stored}. "
+            "Restore a checkpoint with the settings that saved it, or start again from init."
+        )
+
+
+def float_dtype(name: str, value: Any) -> np.dtype | None:
+    """Requires None or a real floating-point type."""
+    if value is None:
+        return None
+    if isinstance(value, jax.Array):
+        raise ValueError(
+            f"{name} must be a type, got an array. optax.inject_hyperparams takes jnp.bfloat16 "
+            f"for a schedule: pass the string 'bfloat16', or list {name!r} in static_args."
+        )
+    if not jnp.issubdtype(value, jnp.floating):
+        raise ValueError(f"{name} must be a floating-point type such as 'bfloat16', got {value!r}.")
+    return jax.dtypes.canonicalize_dtype(value)

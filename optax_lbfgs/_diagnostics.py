@@ -1,0 +1,72 @@
+"""What an optimizer has been doing, read from its state."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optax_lbfgs._engine.transformation import QuasiNewtonState
+
+
+class Diagnostics(NamedTuple):
+    """Scalar arrays, or one per model for a state made under `vmap`.
+
+    Attributes:
+        pairs_accepted: Pairs that have entered the history.
+        pairs_rejected: Pairs that the safeguard refused.
+        pairs_in_use: Pairs in the history now. At zero, the method is first-order.
+        last_curvature: s.y of the last pair offered, accepted or not. NaN reads as zero.
+        initial_scale: The scale of H0.
+        steps_skipped: Steps whose gradient, or its squared norm, was not finite.
+        consecutive_skips: How many of those have just come in a row.
+        diverged: Whether they number more than `max_consecutive_skips`, so that the last
+            update was NaN.
+    """
+
+    pairs_accepted: jax.Array
+    pairs_rejected: jax.Array
+    pairs_in_use: jax.Array
+    last_curvature: jax.Array
+    initial_scale: jax.Array
+    steps_skipped: jax.Array
+    consecutive_skips: jax.Array
+    diverged: jax.Array
+
+
+def diagnostics(state: Any) -> Diagnostics:
+    """Reports on the one optimizer of this package inside `state`. It works under `jit`.
+
+    Args:
+        state: An optimizer's state, or any pytree around it: a chain's or a wrapper's
+            state, a Flax `TrainState`, or an `nnx.Optimizer`.
+
+    Raises:
+        ValueError: If `state` holds no such optimizer, or several.
+    """
+
+    def is_ours(node: Any) -> bool:
+        return isinstance(node, QuasiNewtonState)
+
+    found = [item for item in jax.tree.leaves_with_path(state, is_ours) if is_ours(item[1])]
+    if not found:
+        raise ValueError("diagnostics found no state of an optax_lbfgs optimizer in its argument.")
+    if len(found) > 1:
+        places = ", ".join("state" + jax.tree_util.keystr(path) for path, _ in found)
+        raise ValueError(f"diagnostics found several optimizers. Pass one of: {places}.")
+    ours: QuasiNewtonState = found[0][1]
+    memory = ours.memory
+
+    def read(field: Any) -> jax.Array:
+        # Unboxes an nnx variable. The copy outlives the donation of the state.
+        return jnp.array(jax.tree.leaves(field)[0])
+
+    return Diagnostics(
+        pairs_accepted=read(memory.pairs_accepted),
+        pairs_rejected=read(memory.pairs_rejected),
+        pairs_in_use=jnp.count_nonzero(read(memory.history.rho), axis=-1),
+        last_curvature=read(memory.last_curvature),
+        initial_scale=read(memory.initial.scale),
+        steps_skipped=read(ours.steps_skipped),
+        consecutive_skips=read(ours.consecutive_skips),
+        diverged=read(ours.diverged),
+    )

@@ -1,0 +1,1 @@
+"""The limited-memory step that every optimizer shares. It names no part."""

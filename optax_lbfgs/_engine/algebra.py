@@ -1,0 +1,134 @@
+"""Linear algebra on pytrees, leaf by leaf, so that shardings survive.
+
+A *stack* is a tree whose leaves have one more, leading, axis than the parameters.
+Complex leaves count as pairs of reals. All arithmetic is in float32 or wider.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
+
+Tree: TypeAlias = Any
+Carry = TypeVar("Carry")
+
+# Leaves that meet a stack in a matrix product; the rest multiply and sum. On a CPU, a matrix
+# product compiles anew for each tiny leaf, and copies and loses accuracy on a large one.
+_MATRIX_PRODUCT_SIZES = range(2**10, 2**15)
+
+
+def widen(x: jax.Array) -> jax.Array:
+    """Lifts half precision to float32 and leaves wider types alone."""
+    return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
+
+
+def scalar_dtype(tree: Tree) -> DTypeLike:
+    """The real type that holds products of this tree."""
+    double = any(jnp.finfo(x.dtype).bits == 64 for x in jax.tree.leaves(tree))
+    return jnp.float64 if double else jnp.float32
+
+
+def setting(value: ArrayLike, like: jax.Array) -> jax.Array:
+    """A float setting in the type of `like`. `inject_hyperparams` may make it complex."""
+    return jnp.real(jnp.asarray(value)).astype(like.dtype)
+
+
+def zeros(tree: Tree) -> Tree:
+    """Fresh, strongly typed zeros, sharded like `tree`."""
+    return jax.tree.map(lambda x: jnp.zeros_like(x, x.dtype), tree)
+
+
+def cast_like(tree: Tree, like: Tree) -> Tree:
+    """`tree` in the leaf types of `like`, which may be a stack."""
+    return map_leaves(lambda x, y: x.astype(y.dtype), tree, like)
+
+
+def map_leaves(function: Callable[..., jax.Array], tree: Tree, *others: Tree) -> Tree:
+    """`jax.tree.map` that ignores the structure of `others`: a stack's Flax boxes differ."""
+    leaves, structure = jax.tree.flatten(tree)
+    rows = zip(leaves, *map(jax.tree.leaves, others), strict=True)
+    return structure.unflatten(function(*row) for row in rows)
+
+
+def difference(a: Tree, b: Tree) -> Tree:
+    """a - b."""
+    return jax.tree.map(lambda x, y: widen(x) - widen(y), a, b)
+
+
+def dot(a: Tree, b: Tree, like: jax.Array) -> jax.Array:
+    """The inner product of two trees, as a scalar of the same kind as `like`."""
+    return dots(a, b, jnp.zeros_like(like, shape=()))
+
+
+def dots(stack: Tree, vector: Tree, like: jax.Array) -> jax.Array:
+    """The inner product of each row of a stack with a tree, shaped like `like`."""
+    terms = map(_contract, jax.tree.leaves(stack), jax.tree.leaves(vector))
+    return _total(list(terms), jnp.zeros_like(like))
+
+
+@jax.jit  # Leaves of one shape are traced once.
+def _contract(rows: jax.Array, x: jax.Array) -> jax.Array:
+    """Sums rows * conj(x) over the axes of x, at full precision on every platform."""
+    x = jnp.conj(widen(x))
+    rows, kept = rows.astype(x.dtype), rows.ndim - x.ndim
+    if kept and x.size in _MATRIX_PRODUCT_SIZES:
+        sharding = jax.typeof(x).sharding
+        whole = NamedSharding(sharding.mesh, PartitionSpec()) if any(sharding.spec) else None
+        axes = tuple(range(kept, rows.ndim)), tuple(range(x.ndim))
+        return jnp.real(
+            jax.lax.dot_general(rows, x, (axes, ((), ())), "highest", out_sharding=whole)
+        )
+    if x.ndim == 1:  # XLA's CPU backend is four times slower without the extra axis.
+        rows, x = rows[..., None, :], x[None]
+    terms = jnp.real(rows * jnp.expand_dims(x, range(kept)))
+    return jnp.sum(terms, tuple(range(kept, rows.ndim)))
+
+
+def _total(terms: list[jax.Array], zero: jax.Array) -> jax.Array:
+    """Adds the leaves' terms, and inside `shard_map` the devices' too.
+
+    A mesh axis along which the state's scalars (`zero`) vary holds separate models.
+    One along which only a term varies splits that leaf, so the term is summed over it.
+    """
+    separate = jax.typeof(zero).manual_axis_type.varying
+    groups: dict[tuple[str, ...], list[jax.Array]] = {}
+    for term in terms:
+        axes = tuple(sorted(jax.typeof(term).manual_axis_type.varying - separate))
+        groups.setdefault(axes, []).append(term.astype(zero.dtype))
+    for axes, group in groups.items():
+        zero += jax.lax.psum(sum(group[1:], group[0]), axes)
+    return zero
+
+
+def scale(factor: jax.Array, tree: Tree) -> Tree:
+    """factor * tree."""
+    return jax.tree.map(lambda x: factor.astype(widen(x).dtype) * widen(x), tree)
+
+
+def add_rows(vector: Tree, weights: jax.Array, stack: Tree, first: int) -> Tree:
+    """vector + sum of weights[i] * stack[first + 2i], written out so that it fuses."""
+    each = list(weights)
+
+    def add(x: jax.Array, rows: jax.Array) -> jax.Array:
+        x = widen(x)
+        for i, weight in enumerate(each):
+            x += weight.astype(x.dtype) * rows[first + 2 * i].astype(x.dtype)
+        return x
+
+    return map_leaves(add, vector, stack)
+
+
+def when(flag: jax.Array, change: Callable[[Carry], Carry], carry: Carry) -> Carry:
+    """`change(carry)` if `flag`, else `carry`, without copying it.
+
+    XLA copies what passes through a `lax.cond`, but updates a loop's carry in place, so
+    this is a loop of zero or one trips. Under `vmap` it runs only if some flag is set.
+    """
+    return jax.lax.while_loop(
+        lambda loop: loop[0],
+        lambda loop: (jnp.zeros_like(loop[0]), change(loop[1])),
+        (flag, carry),
+    )[1]

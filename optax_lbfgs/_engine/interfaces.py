@@ -1,0 +1,71 @@
+"""What the engine asks of its three parts.
+
+A part is a NamedTuple of settings, so that it is a pytree and crosses `jit`. Its state is
+a NamedTuple of arrays whose types never change. Settings that fix a shape are read in
+`init` alone: under `optax.inject_hyperparams` they are tracers everywhere else.
+"""
+
+from typing import Any, NamedTuple, Protocol
+
+import jax
+
+from optax_lbfgs._engine.algebra import Tree
+from optax_lbfgs._engine.call import Call
+from optax_lbfgs._engine.history import History, Pair
+
+
+class Point(NamedTuple):
+    """One step, as a pair source sees it.
+
+    Attributes:
+        params: The iterate.
+        measured: What the source's `measure` returned.
+        usable: False on a skipped step, which must leave the source's state as it was.
+        first: Whether this is the first usable step.
+    """
+
+    params: Tree
+    measured: Tree
+    usable: jax.Array
+    first: jax.Array
+
+
+class PairSource(Protocol):
+    """Where pairs come from. The engine calls the methods in the order given."""
+
+    def init(self, params: Tree) -> Any:
+        """The state before the first step."""
+
+    def measure(self, state: Any, call: Call) -> Tree:
+        """The gradients that the source needs. Only here may it evaluate the user's loss."""
+
+    def observe(self, state: Any, point: Point) -> tuple[Any, jax.Array]:
+        """Takes note of a point, and says whether a pair is ready."""
+
+    def pair(self, state: Any, point: Point) -> tuple[Tree, Tree]:
+        """The pair (s, y). It runs only when one is ready."""
+
+    def advance(self, state: Any, point: Point, taken: jax.Array) -> Any:
+        """Moves on. `taken` says whether this step gave a pair, accepted or not."""
+
+
+class Safeguard(Protocol):
+    """What guards the history. The engine itself refuses any pair that is not sound."""
+
+    def review(self, pair: Pair) -> tuple[Pair, jax.Array]:
+        """The pair to store, changed or not, and whether to store it."""
+
+
+class InitialMatrix(Protocol):
+    """The matrix H0 from which each recursion starts. Its state has a field `scale`."""
+
+    def init(self, params: Tree, history: History) -> Any:
+        """The state before the first pair."""
+
+    def absorb(self, state: Any, pair: Pair, slot: jax.Array, yy: jax.Array) -> Any:
+        """Learns from a pair that enters `slot`. `yy` is the old Y^T times its y."""
+
+    def apply(
+        self, state: Any, history: History, vector: Tree, yv: jax.Array, weights: jax.Array
+    ) -> tuple[Tree, jax.Array]:
+        """r = H0 (vector - Y weights), and Y^T r. `yv` is Y^T vector."""

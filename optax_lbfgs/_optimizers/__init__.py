@@ -1,0 +1,1 @@
+"""The named optimizers. Each one checks its settings and picks parts."""

@@ -1,0 +1,1 @@
+"""The three choices that tell one limited-memory method from another."""
