@@ -7,6 +7,7 @@ from optax_lbfgs._optimizers.thesis import (
     scale_by_stochastic_lbfgs,
     stochastic_lbfgs,
 )
+from optax_lbfgs._sharding import state_shardings
 
 __all__ = [
     "Diagnostics",
@@ -14,5 +15,6 @@ __all__ = [
     "diagnostics",
     "online_lbfgs",
     "scale_by_stochastic_lbfgs",
+    "state_shardings",
     "stochastic_lbfgs",
 ]

@@ -74,6 +74,10 @@ def float_dtype(name: str, value: Any) -> np.dtype | None:
             f"{name} must be a type, got an array. optax.inject_hyperparams takes jnp.bfloat16 "
             f"for a schedule: pass the string 'bfloat16', or list {name!r} in static_args."
         )
-    if not jnp.issubdtype(value, jnp.floating):
+    try:
+        is_float = jnp.issubdtype(value, jnp.floating)
+    except TypeError:
+        is_float = False
+    if not is_float:
         raise ValueError(f"{name} must be a floating-point type such as 'bfloat16', got {value!r}.")
     return jax.dtypes.canonicalize_dtype(value)

@@ -18,6 +18,8 @@ Carry = TypeVar("Carry")
 # Leaves that meet a stack in a matrix product; the rest multiply and sum. On a CPU, a matrix
 # product compiles anew for each tiny leaf, and copies and loses accuracy on a large one.
 _MATRIX_PRODUCT_SIZES = range(2**10, 2**15)
+# Rows added in one pass. With many more, memory no longer streams.
+_BLOCK = 10
 
 
 def widen(x: jax.Array) -> jax.Array:
@@ -50,7 +52,7 @@ def map_leaves(function: Callable[..., jax.Array], tree: Tree, *others: Tree) ->
     """`jax.tree.map` that ignores the structure of `others`: a stack's Flax boxes differ."""
     leaves, structure = jax.tree.flatten(tree)
     rows = zip(leaves, *map(jax.tree.leaves, others), strict=True)
-    return structure.unflatten(function(*row) for row in rows)
+    return jax.tree.unflatten(structure, [function(*row) for row in rows])
 
 
 def difference(a: Tree, b: Tree) -> Tree:
@@ -109,16 +111,32 @@ def scale(factor: jax.Array, tree: Tree) -> Tree:
 
 
 def add_rows(vector: Tree, weights: jax.Array, stack: Tree, first: int) -> Tree:
-    """vector + sum of weights[i] * stack[first + 2i], written out so that it fuses."""
-    each = list(weights)
+    """vector + sum of weights[i] * stack[first + 2i].
 
-    def add(x: jax.Array, rows: jax.Array) -> jax.Array:
-        x = widen(x)
-        for i, weight in enumerate(each):
-            x += weight.astype(x.dtype) * rows[first + 2 * i].astype(x.dtype)
-        return x
+    The last block of terms is written out, so that it fuses with what comes next. Any
+    blocks before it run in a loop, which keeps the time linear and the compile time flat.
+    """
 
-    return map_leaves(add, vector, stack)
+    def add(vector: Tree, start: jax.Array | int, count: int) -> Tree:
+        some = jax.lax.dynamic_slice_in_dim(weights, start, count)
+        return map_leaves(lambda x, rows: _add(x, some, rows, first + 2 * start), vector, stack)
+
+    vector, blocks = jax.tree.map(widen, vector), (len(weights) - 1) // _BLOCK
+    if blocks:
+        vector = jax.lax.fori_loop(0, blocks, lambda k, v: add(v, k * _BLOCK, _BLOCK), vector)
+    return add(vector, blocks * _BLOCK, len(weights) - blocks * _BLOCK)
+
+
+@jax.jit
+def _add(x: jax.Array, weights: jax.Array, rows: jax.Array, start: jax.Array | int) -> jax.Array:
+    # XLA's CPU backend slices half-precision floats by widening the whole stack, so slice bits.
+    raw = rows.view(jnp.uint16) if rows.dtype.itemsize == 2 else rows
+    for i, weight in enumerate(weights):
+        row = jax.lax.dynamic_index_in_dim(
+            raw, start + 2 * i, keepdims=False, allow_negative_indices=False
+        )
+        x += weight.astype(x.dtype) * row.view(rows.dtype).astype(x.dtype)
+    return x
 
 
 def when(flag: jax.Array, change: Callable[[Carry], Carry], carry: Carry) -> Carry:

@@ -29,7 +29,7 @@ class Pair(NamedTuple):
     def is_sound(self) -> jax.Array:
         """Whether the pair keeps H finite and positive definite."""
         needed = (self.ss, self.sy, self.yy, 1 / self.sy, self.sy / self.yy)
-        return functools.reduce(jnp.logical_and, ((0 < x) & (x < jnp.inf) for x in needed))
+        return functools.reduce(jnp.logical_and, ((x > 0) & (x < jnp.inf) for x in needed))
 
 
 class History(NamedTuple):

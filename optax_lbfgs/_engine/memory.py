@@ -47,12 +47,23 @@ class Memory(NamedTuple):
             return history, matrix.absorb(carry[1], pair, history.newest, yy)
 
         history, initial = algebra.when(accepted, store, (self.history, self.initial))
-        return Memory(
+        memory = Memory(
             history=history,
             initial=initial,
             pairs_accepted=count_if(accepted, self.pairs_accepted),
             pairs_rejected=count_if(~accepted, self.pairs_rejected),
             last_curvature=jnp.nan_to_num(offered.sy),
+        )
+        # One spike in y can shrink H until steps round to nothing. No pair would ever replace
+        # it, as one would in exact arithmetic, and the run would stand still for good.
+        unmoved = (offered.ss == 0) | (offered.yy == 0)
+        return memory.forget_if(unmoved & (initial.scale < float(jnp.finfo(sy.dtype).eps) ** 0.5))
+
+    def forget_if(self, flag: jax.Array) -> "Memory":
+        """Empties the history and resets the scale of H0, if `flag` is set."""
+        return self._replace(
+            history=self.history._replace(rho=jnp.where(flag, 0, self.history.rho)),
+            initial=self.initial._replace(scale=jnp.where(flag, 1, self.initial.scale)),
         )
 
     def multiply(self, vector: Tree, matrix: InitialMatrix) -> Tree:

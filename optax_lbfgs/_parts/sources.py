@@ -128,7 +128,8 @@ class HighestCurvature(NamedTuple):
         anchor = _replace_if(point.first, state.anchor, here)
 
         lowest = jnp.finfo(ring.dtype).min
-        curvature = algebra.dot(*algebra.difference(here, anchor), ring)
+        s, y = algebra.difference(here, anchor)
+        curvature = algebra.dot(s, y, ring)
         curvature = jnp.where(jnp.isfinite(curvature), curvature, lowest)
         wins = point.usable & (curvature > state.highest)
         closes = point.usable & (position == len(ring) - 1)
