@@ -1,0 +1,1 @@
+"""Experiments and benchmarks for optax_lbfgs. Run `python -m experiments --help`."""

@@ -1,0 +1,1 @@
+"""One module per command. Each has `configure(parser)` and `run(arguments)`."""

@@ -1,0 +1,5 @@
+"""The error that the command line shows as one line."""
+
+
+class UserError(Exception):
+    """Bad input. The message names the cause and says what to do."""

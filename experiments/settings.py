@@ -1,0 +1,20 @@
+"""Each optimizer's default settings on each workload. docs/experiments.md gives their source."""
+
+from typing import Any
+
+DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
+    "lin-digits": {
+        "stochastic_lbfgs": {"learning_rate": 1.0, "update_frequency": 50},
+        "cautious_lbfgs": {"learning_rate": 0.3},
+        "online_lbfgs": {"learning_rate": 0.3},
+        "sgdm": {"learning_rate": 10.0},
+        "adam": {"learning_rate": 0.3},
+    },
+    "lin-mnist": {
+        "stochastic_lbfgs": {"learning_rate": 1.0, "update_frequency": 500},
+        "cautious_lbfgs": {"learning_rate": 0.1},
+        "online_lbfgs": {"learning_rate": 1.0, "convex": True},
+        "sgdm": {"learning_rate": 5.0},
+        "adam": {"learning_rate": 0.05},
+    },
+}
