@@ -1,0 +1,84 @@
+"""The table of optimizers that every test in this folder runs on, and a problem for them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import optax_lbfgs
+from tests.support import random_tree
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Entry:
+    """A factory, and settings under which it fills and wraps its history within `STEPS`."""
+
+    factory: Callable
+    settings: dict
+    needs_loss: bool = False
+
+    @property
+    def name(self):
+        return self.factory.__name__
+
+    def __call__(self, **changes):
+        return self.factory(**self.settings | changes)
+
+
+TABLE = [
+    Entry(
+        optax_lbfgs.stochastic_lbfgs,
+        {"learning_rate": 0.2, "history_size": 3, "update_frequency": 4, "momentum": 0.5},
+    ),
+    Entry(optax_lbfgs.cautious_lbfgs, {"learning_rate": 0.2, "history_size": 3}),
+    Entry(optax_lbfgs.online_lbfgs, {"learning_rate": 0.2, "history_size": 3}, needs_loss=True),
+]
+STEPS = 22
+SHAPES = {"kernel": (8, 16), "bias": (16,), "gain": ()}
+
+
+def start(dtype=jnp.float32, seed=0):
+    return random_tree(SHAPES, seed, dtype)
+
+
+def bowl(params):
+    """A convex, quartic, badly scaled loss on any tree, in float32 or wider. Its least is 0."""
+    total = 0.0
+    for leaf in jax.tree.leaves(params):
+        wide = jnp.float64 if jnp.finfo(leaf.dtype).bits == 64 else jnp.float32
+        squares = jnp.real(leaf).astype(wide) ** 2 + jnp.imag(leaf).astype(wide) ** 2
+        weights = jnp.linspace(0.3, 1.5, leaf.size, dtype=wide).reshape(leaf.shape)
+        total += jnp.sum(weights * squares + 0.01 * squares**2).astype(float)
+    return total
+
+
+def step(tx, params, state, loss=bowl, **extra):
+    """One step that offers every keyword: an optimizer ignores those it has no use for."""
+    value, grads = jax.value_and_grad(loss)(params)
+    grads = optax.tree.conj(grads)
+    updates, state = tx.update(
+        grads, state, params, value=value, grad=grads, value_fn=loss, **extra
+    )
+    assert jax.tree.map(lambda x: x.dtype, updates) == jax.tree.map(lambda x: x.dtype, grads)
+    return optax.apply_updates(params, updates), state
+
+
+def scan(tx, params, state, steps=STEPS, loss=bowl, **extra):
+    def body(carry, _):
+        return step(tx, *carry, loss, **extra), None
+
+    return jax.lax.scan(body, (params, state), length=steps)[0]
+
+
+def train(tx, params, steps=STEPS, loss=bowl, **extra):
+    """The parameters and state after `steps` steps from `init`."""
+    run = functools.partial(scan, tx, steps=steps, loss=loss, **extra)
+    return jax.jit(run)(params, tx.init(params))
+
+
+def assert_trained(params, state, origin=None):
+    assert bowl(params) < 0.02 * bowl(start() if origin is None else origin)
+    assert optax_lbfgs.diagnostics(state).pairs_accepted > 3

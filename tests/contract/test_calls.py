@@ -1,0 +1,75 @@
+"""Arguments of `init` and `update`, good and bad."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_lbfgs
+from tests.contract.table import assert_trained, bowl, start, step, train
+
+
+def test_unknown_keywords_are_ignored(entry):
+    assert isinstance(entry(), optax.GradientTransformationExtraArgs)
+    chex.assert_trees_all_equal(train(entry(), start(), colour=3.0), train(entry(), start()))
+
+
+def test_it_trains_outside_jit_from_numpy_and_python_numbers(entry):
+    params = jax.tree.map(np.asarray, start()) | {"gain": 1.0}
+    tx = entry()
+    state = tx.init(params)
+    for _ in range(22):
+        params, state = step(tx, params, state)
+    assert_trained(params, state)
+
+
+def test_missing_params_are_named(entry):
+    with pytest.raises(ValueError, match=r"update\(grads, state, params\)"):
+        entry().update(start(), entry().init(start()), value_fn=bowl)
+
+
+def test_a_missing_loss_is_named(loss_entry):
+    with pytest.raises(ValueError, match=r"value_fn=.*TrainState"):
+        loss_entry().update(start(), loss_entry().init(start()), params=start())
+
+
+def test_the_loss_gets_the_keywords_that_it_names(loss_entry):
+    tx, params = loss_entry(), start()
+    state = tx.init(params)
+    for _ in range(2):
+        grads = jax.grad(lambda p: 3 * bowl(p))(params)
+        last = state
+        updates, state = tx.update(
+            grads, state, params, value_fn=lambda p, weight: weight * bowl(p), weight=3.0, other=1
+        )
+        before, params = params, optax.apply_updates(params, updates)
+    expected = step(tx, before, last, lambda p: 3 * bowl(p))[0]
+    chex.assert_trees_all_close(params, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [0, -1, 2.0, 10**6])
+def test_a_bad_history_size_is_named(entry, size):
+    with pytest.raises(ValueError, match="history_size"):
+        entry(history_size=size)
+
+
+@pytest.mark.parametrize("leaf", [jnp.arange(3), np.ones(2, bool), 3, jax.nn.relu])
+def test_parameters_that_cannot_be_trained_are_named(entry, leaf):
+    with pytest.raises(ValueError, match=r"params\['odd'\].*integer"):
+        entry().init(start() | {"odd": leaf})
+
+
+def test_a_gradient_of_another_shape_is_named(entry):
+    grads = start() | {"bias": jnp.ones(1)}
+    with pytest.raises(ValueError, match=r"params\['bias'\] has shape \(16,\)"):
+        entry().update(grads, entry().init(start()), start(), value_fn=bowl)
+
+
+def test_no_field_shadows_one_that_optax_looks_up(entry):
+    tx = optax.chain(entry(), optax.scale_by_schedule(lambda count: 1.0))
+    _, state = train(tx, start(), steps=3)
+    assert optax.tree.get(state, "count") == 3
+    assert optax.tree.get(state, "learning_rate") is None
+    assert jax.jit(optax_lbfgs.diagnostics)(state).steps_skipped == 0

@@ -1,0 +1,101 @@
+"""Saving and restoring. Run as a module, it is the new process that resumes."""
+
+import gc
+import sys
+from pathlib import Path
+
+import chex
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+import pytest
+from flax import serialization
+
+from tests.contract.table import TABLE, assert_trained, scan, start, step, train
+from tests.support import ROOT, python
+
+SAVED_AT = 14  # In mid-window, with a history that has filled.
+
+
+def fresh(tx):
+    return {"params": start(), "state": tx.init(start())}
+
+
+def midway(tx):
+    return dict(zip(("params", "state"), train(tx, start(), SAVED_AT), strict=True))
+
+
+def finish(tx, saved):
+    return jax.jit(lambda saved: scan(tx, **saved, steps=9))(saved)
+
+
+def resume(name, folder):
+    (tx,) = [entry() for entry in TABLE if entry.name == name]
+    restored = {
+        "orbax": ocp.StandardCheckpointer().restore(folder / "orbax", fresh(tx)),
+        "flax": serialization.from_bytes(fresh(tx), (folder / "flax").read_bytes()),
+    }
+    for kind, saved in restored.items():
+        (folder / f"{kind}.end").write_bytes(serialization.to_bytes(finish(tx, saved)))
+
+
+def test_a_new_process_continues_bit_for_bit(entry, tmp_path):
+    tx = entry()
+    saved = midway(tx)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "orbax", saved)
+    (tmp_path / "flax").write_bytes(serialization.to_bytes(saved))
+    python("-m", __name__, entry.name, tmp_path)
+    expected = serialization.to_bytes(finish(tx, saved))
+    assert (tmp_path / "orbax.end").read_bytes() == expected
+    assert (tmp_path / "flax.end").read_bytes() == expected
+
+
+def test_the_stored_format_still_opens(entry):
+    """Never regenerate these files: users' checkpoints look like them."""
+    tx, path = entry(), ROOT / "tests" / "data" / f"{entry.name}.v1.msgpack"
+    saved = serialization.from_bytes(fresh(tx), path.read_bytes())
+    chex.assert_trees_all_equal_shapes_and_dtypes(saved, fresh(tx))
+    chex.assert_trees_all_close(step(tx, **saved)[0], step(tx, **midway(tx))[0], atol=1e-4)
+    params, state = finish(tx, saved)
+    chex.assert_trees_all_close(params, finish(tx, midway(tx))[0], atol=1e-4)
+    assert_trained(params, state)
+
+
+@pytest.mark.parametrize(
+    "change", [{"history_size": 2}, {"history_size": 4}, {"history_dtype": "bfloat16"}], ids=str
+)
+def test_other_settings_are_named(entry, change):
+    other = entry(**change)
+    saved = serialization.from_bytes(fresh(other), serialization.to_bytes(fresh(entry())))
+    with pytest.raises(ValueError, match=next(iter(change))):
+        finish(other, saved)
+
+
+# Orbax abandons its other reads when one fails.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_orbax_refuses_another_history_size(entry, tmp_path):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "saved", fresh(entry()))
+        checkpointer.wait_until_finished()
+        with pytest.raises(ValueError, match="shape"):
+            checkpointer.restore(tmp_path / "saved", fresh(entry(history_size=4)))
+    gc.collect()
+
+
+def test_another_model_is_named(entry):
+    state = entry().init(start())
+    with pytest.raises(ValueError, match=r"params\['bias'\] has shape \(1,\)"):
+        step(entry(), start() | {"bias": jnp.ones(1)}, state)
+    with pytest.raises(ValueError, match="4 arrays"):
+        step(entry(), start() | {"more": jnp.ones(1)}, state)
+
+
+def test_another_optimizer_is_refused(entry):
+    for other in set(TABLE) - {entry}:
+        with pytest.raises(ValueError, match="do not match"):
+            serialization.from_bytes(fresh(entry()), serialization.to_bytes(fresh(other())))
+
+
+if __name__ == "__main__":
+    resume(sys.argv[1], Path(sys.argv[2]))

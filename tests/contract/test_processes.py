@@ -1,0 +1,63 @@
+"""Two processes on the loopback address. Run as a module, it is one of them."""
+
+import json
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import optax_lbfgs
+from tests.contract.table import TABLE, scan
+from tests.support import python
+
+START = np.random.default_rng(0).standard_normal((8, 16), np.float32)
+
+
+def train_on(mesh):
+    """Each optimizer's final parameters."""
+    params, ends = jax.device_put(START, NamedSharding(mesh, P("devices"))), {}
+    for entry in TABLE:
+        tx = entry()
+        state = jax.jit(tx.init, out_shardings=optax_lbfgs.state_shardings(tx, params))(params)
+        run = jax.jit(lambda p, s, tx=tx: scan(tx, p, s)[0], out_shardings=NamedSharding(mesh, P()))
+        ends[entry.name] = jnp.asarray(run(params, state)).tolist()
+    return ends
+
+
+def mesh_of(devices):
+    return jax.make_mesh((len(devices),), ("devices",), (AxisType.Auto,), devices=devices)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs JAX's Gloo collectives")
+def test_two_processes_match_one_device():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    with ThreadPoolExecutor(2) as pool:
+        outputs = list(pool.map(lambda rank: python("-m", __name__, address, rank), range(2)))
+    expected = train_on(mesh_of(jax.devices()[:1]))
+    for output in outputs:
+        ends = json.loads(output.splitlines()[-1])
+        for name, end in expected.items():
+            np.testing.assert_allclose(ends[name], end, atol=1e-4)
+            assert np.linalg.norm(end) < 0.2 * np.linalg.norm(START)
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.distributed.initialize(
+        sys.argv[1],
+        num_processes=2,
+        process_id=int(sys.argv[2]),
+        coordinator_bind_address=sys.argv[1],
+        cluster_detection_method="deactivate",
+        initialization_timeout=120,
+    )
+    assert jax.device_count() == 4
+    print(json.dumps(train_on(mesh_of(jax.devices()))))

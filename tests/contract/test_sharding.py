@@ -1,0 +1,138 @@
+"""Eight devices, in each of JAX's three modes."""
+
+import functools
+import re
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import optax_lbfgs
+from tests.contract.table import scan, start, step, train
+from tests.support import random_tree
+
+# A leaf for each form of product, split along first, last and both axes, and a replicated one.
+SHAPES = {"bias": (16,), "medium": (48, 32), "large": (128, 256), "long": (2**15,), "gain": ()}
+SPECS = {
+    "bias": P(("a", "b")),
+    "medium": P(None, ("a", "b")),
+    "large": P("a", "b"),
+    "long": P(("a", "b")),
+    "gain": P(),
+}
+MODES = ["automatic", "explicit", "shard_map"]
+
+
+def make_mesh(mode="automatic", shape=(2, 4)):
+    kind = AxisType.Explicit if mode == "explicit" else AxisType.Auto
+    return jax.make_mesh(shape, ("a", "b"), (kind, kind), devices=jax.devices("cpu"))
+
+
+def place(tree, mesh):
+    return {
+        key: jax.device_put(leaf, NamedSharding(mesh, SPECS[key])) for key, leaf in tree.items()
+    }
+
+
+def problem():
+    weights = jax.tree.map(lambda w: 0.9 + 0.6 * jnp.sin(w), random_tree(SHAPES, seed=1))
+    return random_tree(SHAPES), weights
+
+
+def loss(params, weights):
+    terms = [jnp.sum(weights[key] * x**2) for key, x in params.items()]
+    return sum(jax.lax.psum(t, tuple(jax.typeof(t).manual_axis_type.varying)) for t in terms)
+
+
+def sharded(function, tx, mode, mesh):
+    """`function(tx, params, state, loss=...)` compiled for a mesh, and its arguments."""
+    params, weights = (place(tree, mesh) for tree in problem())
+    shardings = optax_lbfgs.state_shardings(tx, params)
+    state = jax.jit(tx.init, out_shardings=shardings)(params)
+
+    def run(params, state, weights):
+        return function(tx, params, state, loss=lambda p: loss(p, weights))
+
+    if mode == "shard_map":
+        specs = SPECS, jax.tree.map(lambda sharding: sharding.spec, shardings)
+        run = jax.shard_map(run, mesh=mesh, in_specs=(*specs, SPECS), out_specs=specs)
+    return jax.jit(run).lower(params, state, weights).compile(), (params, state, weights)
+
+
+def on_one_device(tx):
+    params, weights = problem()
+    return train(tx, params, loss=lambda p: loss(p, weights))
+
+
+def assert_history_is_split(state):
+    for key, rows in optax.tree.get(state, "pairs").items():
+        shard = rows.addressable_shards[0].data
+        assert (len(shard), shard.size) == (len(rows), rows.size // (1 if key == "gain" else 8))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_eight_devices_match_one(entry, mode):
+    mesh = make_mesh(mode)
+    with jax.set_mesh(mesh):
+        run, arguments = sharded(scan, entry(), mode, mesh)
+        params, state = run(*arguments)
+        assert_history_is_split(state)
+        assert_history_is_split(entry().init(arguments[0]))
+        accepted = optax_lbfgs.diagnostics(state).pairs_accepted.item()
+    expected, own = on_one_device(entry())
+    chex.assert_trees_all_close(jax.device_get(params), expected, atol=1e-4)
+    assert accepted == optax_lbfgs.diagnostics(own).pairs_accepted > 3
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_step_only_reduces_a_few_scalars(entry, mode):
+    mesh, counts = make_mesh(mode), []
+    for history in (2, 12):
+        with jax.set_mesh(mesh):
+            text = sharded(step, entry(history_size=history), mode, mesh)[0].as_text()
+        assert not re.search(r"all-gather|all-to-all|collective-permute", text)
+        reductions = re.findall(r"= (.*) all-reduce(?:-start)?\(", text)
+        lengths = re.findall(r"\[([\d,]+)\]", "".join(reductions))
+        assert set(lengths) <= {str(2 * history)}
+        counts.append(len(reductions))
+    assert counts[0] == counts[1] > 0
+
+
+def test_shard_map_over_separate_models_does_not_mix_them(entry):
+    tx, models = entry(), [start(seed=seed) for seed in range(8)]
+    params = jax.tree.map(lambda *leaves: jnp.stack(leaves), *models)
+    spec = P(("a", "b"))
+    run = jax.vmap(functools.partial(scan, tx))
+    run = jax.shard_map(run, mesh=make_mesh(), in_specs=spec, out_specs=spec)
+    params, _ = jax.device_get(jax.jit(run)(params, jax.vmap(tx.init)(params)))
+    last = jax.tree.map(lambda x: x[-1], params)
+    chex.assert_trees_all_close(last, train(tx, models[-1])[0], atol=1e-4)
+
+
+def test_state_saved_on_one_mesh_restores_onto_another(entry, tmp_path):
+    tx, half = entry(), functools.partial(scan, steps=11)
+    run, arguments = sharded(half, tx, "automatic", make_mesh())
+    resume, (*target, weights) = sharded(half, tx, "automatic", make_mesh(shape=(8, 1)))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "saved", list(run(*arguments)))
+        checkpointer.wait_until_finished()
+        params, state = checkpointer.restore(tmp_path / "saved", target)
+    assert_history_is_split(state)
+    params, _ = jax.device_get(resume(params, state, weights))
+    chex.assert_trees_all_close(params, on_one_device(tx)[0], atol=1e-4)
+
+
+def test_state_shardings_see_through_wrappers(entry):
+    labels = dict.fromkeys(SHAPES, "ours") | {"bias": "adam"}
+    tx = optax.MultiSteps(optax.partition({"ours": entry(), "adam": optax.adam(0.1)}, labels), 2)
+    shardings = optax_lbfgs.state_shardings(tx, place(problem()[0], make_mesh()))
+    assert optax.tree.get(shardings, "pairs")["large"].spec == P(None, "a", "b")
+    assert optax.tree.get(shardings, "mu")["bias"].spec == SPECS["bias"]
+    assert optax.tree.get(shardings, "rho").is_fully_replicated
+    with pytest.raises(ValueError, match="NamedSharding"):
+        optax_lbfgs.state_shardings(tx, problem()[0])

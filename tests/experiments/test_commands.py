@@ -1,0 +1,92 @@
+import json
+import math
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from experiments import optimizers
+from experiments.__main__ import main
+from experiments.benchmarks.interfaces import INTERFACES
+from experiments.benchmarks.trees import TREES
+from tests.experiments.test_data import write_mnist
+from tests.support import python
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda line: (main(line.split()), *capsys.readouterr())
+
+
+@pytest.mark.parametrize("name", optimizers.OPTIMIZERS)
+def test_default_settings_train_the_digits(command, tmp_path, name):
+    status, out, _ = command(f"train lin-digits --optimizer {name} --json")
+    summary = json.loads(out.splitlines()[-1])
+    assert status == 0
+    assert summary["final_objective"] < 0.3
+    assert name not in optimizers.OURS or summary["pairs_accepted"] > 5
+    assert (tmp_path / "runs" / "lin-digits-1.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_short_run_warns_and_a_second_keeps_the_first_plot(command, tmp_path):
+    write_mnist(tmp_path)
+    for _ in range(2):
+        status, out, err = command("train lin-mnist --data-dir . --steps 7")
+        assert status == 0
+        assert out.count("after 7 steps") == 3
+        assert "stochastic_lbfgs accepted no pair" in err
+    assert len(list((tmp_path / "runs").iterdir())) == 2
+
+
+def test_a_diverged_run_says_so(command):
+    status, out, _ = command("train lin-digits --optimizer sgdm --learning-rate 3e38 --json")
+    summary = json.loads(out)
+    assert (status, summary["diverged"], summary["final_objective"]) == (1, True, None)
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("train lin-cifar", "lin-digits"),
+        ("train lin-digits --optimizer lion", "stochastic_lbfgs"),
+        ("train lin-digits --steps 0", "--steps"),
+        ("train lin-digits --learning-rate nan", "positive"),
+        ("train lin-digits --update-frequency 99999999", "update_frequency"),
+        ("train lin-digits --optimizer adam --update-frequency 5", "leave it out"),
+        ("train lin-mnist", "--data-dir"),
+        ("train lin-mnist --data-dir nowhere", "train-images-idx3-ubyte"),
+        ("benchmark --tree oak", "resnet18"),
+        ("", "--help"),
+    ],
+)
+def test_bad_input_gets_one_line(command, line, advice):
+    status, out, err = command(line)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert advice in err
+
+
+def test_sgdm_and_the_schedule_follow_the_thesis():
+    tx = optimizers.sgdm(optimizers.cosine_schedule(2.0, 4))
+    state, average = tx.init(jnp.zeros(())), 3.0
+    for t, gradient in enumerate([3.0, -1.0, 5.0, 2.0]):
+        average = 0.9 * average + 0.1 * gradient
+        update, state = tx.update(jnp.asarray(gradient), state)
+        rate = 1 + math.cos((t + 1) / 4 * math.pi)
+        np.testing.assert_allclose(update, -rate * average, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "options", [*(f"--interface {name}" for name in INTERFACES), "--devices 2"]
+)
+def test_the_benchmark_reports_every_cost(options):
+    line = f"-m experiments benchmark --tree linear --window 2 --rounds 1 --json {options}"
+    rows = {row["optimizer"]: row for row in map(json.loads, python(*line.split()).splitlines())}
+    ours = rows["stochastic_lbfgs"]
+    assert ours["state_bytes"] == pytest.approx(15 * 4 * 7850, rel=0.01)
+    assert rows["adam"]["state_bytes"] == pytest.approx(2 * 4 * 7850, rel=0.01)
+    assert min(ours[key] for key in ("step_seconds", "compile_seconds", "temporary_bytes")) > 0
+
+
+def test_the_resnet_tree_has_the_thesis_s_size():
+    assert sum(map(math.prod, TREES["resnet18"])) == 11_220_132
