@@ -1,18 +1,28 @@
 """Quasi-Newton optimizers for JAX, as pure, jittable Optax transformations."""
 
 from optax_lbfgs._diagnostics import Diagnostics, diagnostics
+from optax_lbfgs._optimizers.line_search import bfgs, lbfgs
 from optax_lbfgs._optimizers.thesis import (
     cautious_lbfgs,
     online_lbfgs,
     scale_by_stochastic_lbfgs,
     stochastic_lbfgs,
 )
+from optax_lbfgs._search.transformation import new_objective
 from optax_lbfgs._sharding import state_shardings
+from optax_lbfgs._solve.minimize import minimize
+from optax_lbfgs._solve.result import Result, Status
 
 __all__ = [
     "Diagnostics",
+    "Result",
+    "Status",
+    "bfgs",
     "cautious_lbfgs",
     "diagnostics",
+    "lbfgs",
+    "minimize",
+    "new_objective",
     "online_lbfgs",
     "scale_by_stochastic_lbfgs",
     "state_shardings",

@@ -1,11 +1,13 @@
 """Checks of settings. A tracer passes: `optax.inject_hyperparams` makes them."""
 
+from collections.abc import Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+MAX_COUNT = 2**31 - 2
 MAX_HISTORY_SIZE = 1000
 MAX_UPDATE_FREQUENCY = 10_000_000
 
@@ -33,6 +35,23 @@ def interval(name: str, value: Any, high: float = np.inf, advice: str = "") -> N
     """Requires a number in [0, high)."""
     if not _is_traced(value) and not 0 <= _number(name, value) < high:
         raise ValueError(f"{name} must be in [0, {high:g}), got {value}.{advice}")
+
+
+def learning_rate(value: Any) -> None:
+    """Requires a schedule or a number that is not negative."""
+    if not callable(value):
+        interval("learning_rate", value)
+
+
+def skip_limit(value: Any) -> None:
+    """Requires a valid `max_consecutive_skips`."""
+    integer("max_consecutive_skips", value, 0, MAX_COUNT)
+
+
+def choice(name: str, value: Any, options: Collection[str]) -> None:
+    """Requires one of `options`."""
+    if not (isinstance(value, str) and value in options):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}.")
 
 
 def momentum(value: Any) -> None:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from optax_lbfgs._engine.transformation import QuasiNewtonState
+from optax_lbfgs._search.transformation import LineSearchState
 
 
 class Diagnostics(NamedTuple):
@@ -21,6 +22,8 @@ class Diagnostics(NamedTuple):
         consecutive_skips: How many of those have just come in a row.
         diverged: Whether they number more than `max_consecutive_skips`, so that the last
             update was NaN.
+        search_failed: Whether the last line search and its retry found no lower loss, so
+            that the update was zero. Always false without a line search.
     """
 
     pairs_accepted: jax.Array
@@ -31,6 +34,7 @@ class Diagnostics(NamedTuple):
     steps_skipped: jax.Array
     consecutive_skips: jax.Array
     diverged: jax.Array
+    search_failed: jax.Array
 
 
 def diagnostics(state: Any) -> Diagnostics:
@@ -45,7 +49,7 @@ def diagnostics(state: Any) -> Diagnostics:
     """
 
     def is_ours(node: Any) -> bool:
-        return isinstance(node, QuasiNewtonState)
+        return isinstance(node, QuasiNewtonState | LineSearchState)
 
     found = [item for item in jax.tree.leaves_with_path(state, is_ours) if is_ours(item[1])]
     if not found:
@@ -53,20 +57,14 @@ def diagnostics(state: Any) -> Diagnostics:
     if len(found) > 1:
         places = ", ".join("state" + jax.tree_util.keystr(path) for path, _ in found)
         raise ValueError(f"diagnostics found several optimizers. Pass one of: {places}.")
-    ours: QuasiNewtonState = found[0][1]
-    memory = ours.memory
-
-    def read(field: Any) -> jax.Array:
-        # Unboxes an nnx variable. The copy outlives the donation of the state.
-        return jnp.array(jax.tree.leaves(field)[0])
-
-    return Diagnostics(
-        pairs_accepted=read(memory.pairs_accepted),
-        pairs_rejected=read(memory.pairs_rejected),
-        pairs_in_use=jnp.count_nonzero(read(memory.history.rho), axis=-1),
-        last_curvature=read(memory.last_curvature),
-        initial_scale=read(memory.initial.scale),
-        steps_skipped=read(ours.steps_skipped),
-        consecutive_skips=read(ours.consecutive_skips),
-        diverged=read(ours.diverged),
+    # nnx wraps each array of the state in a variable.
+    ours = jax.tree.map(
+        lambda node: jax.tree.leaves(node)[0],
+        found[0][1],
+        is_leaf=lambda node: hasattr(node, "get_metadata"),
     )
+    searching = isinstance(ours, LineSearchState)
+    direction = ours.direction if searching else ours
+    failed = ours.failed if searching else jnp.zeros_like(direction.started)
+    # The copies outlive the donation of the state.
+    return Diagnostics(*map(jnp.array, (*direction.pair_report(), *direction.skips, failed)))

@@ -1,7 +1,11 @@
+import os
+
 import hypothesis
 import jax
 import pytest
 
+# Compiling takes most of the time, and machine code need not be fast here.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_num_cpu_devices", 8)
 
 hypothesis.settings.register_profile(

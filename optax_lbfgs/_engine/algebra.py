@@ -55,6 +55,11 @@ def map_leaves(function: Callable[..., jax.Array], tree: Tree, *others: Tree) ->
     return jax.tree.unflatten(structure, [function(*row) for row in rows])
 
 
+def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
+    """a @ b, at full precision on accelerators too."""
+    return jnp.matmul(a, b, precision="highest")
+
+
 def difference(a: Tree, b: Tree) -> Tree:
     """a - b."""
     return jax.tree.map(lambda x, y: widen(x) - widen(y), a, b)

@@ -48,9 +48,9 @@ class Call:
             )
         self._given, self._extra_args = params, extra_args
         self.params = trainable(params)
-        self.updates = self._narrow(updates)
+        self.updates = self.narrow(updates)
 
-    def _narrow(self, tree: Tree) -> Tree:
+    def narrow(self, tree: Tree) -> Tree:
         """A tree like the user's parameters, in the engine's form."""
 
         def convert(path: Any, param: Any, leaf: Any) -> Any:
@@ -72,18 +72,22 @@ class Call:
             lambda x: next(leaves).astype(jax.typeof(x).dtype) if jnp.size(x) else x, like
         )
 
-    def loss(self) -> Callable[[Tree], jax.Array]:
+    def required(self, name: str) -> Any:
+        """An extra keyword that the optimizer cannot do without."""
+        if self._extra_args.get(name) is None:
+            raise ValueError(
+                f"This optimizer needs {name}: call update(grads, state, params, value=loss, "
+                "grad=grads, value_fn=lambda params: loss_fn(params, batch)). Flax's TrainState "
+                "forwards no keywords, so use the subclass in docs/frameworks.md."
+            )
+        return self._extra_args[name]
+
+    def loss(self) -> Callable[[Tree], Any]:
         """The caller's `value_fn`, as a function of a tree in the engine's form.
 
         As in optax, it receives those extra keywords of `update` that it names.
         """
-        value_fn = self._extra_args.get("value_fn")
-        if not callable(value_fn):
-            raise ValueError(
-                "This optimizer evaluates the loss itself: call update(grads, state, params, "
-                "value_fn=lambda params: loss(params, batch)). Flax's TrainState.apply_gradients "
-                "forwards no keywords, so use the TrainState subclass in docs/frameworks.md."
-            )
+        value_fn = self.required("value_fn")
         names = list(inspect.signature(value_fn).parameters)[1:]
         keywords = {name: self._extra_args[name] for name in names if name in self._extra_args}
         complete = self._completion()
@@ -124,4 +128,4 @@ class Call:
         grad = self._extra_args.get("grad")
         if grad is None or any(map(jnp.iscomplexobj, jax.tree.leaves(self.params))):
             return self.gradient_at(self.params)
-        return self._narrow(grad)
+        return self.narrow(grad)

@@ -10,6 +10,7 @@ from optax_lbfgs._engine import algebra
 from optax_lbfgs._engine.algebra import Tree
 from optax_lbfgs._engine.history import History, Pair
 from optax_lbfgs._engine.interfaces import InitialMatrix, Safeguard
+from optax_lbfgs._engine.skips import count_if
 
 
 class Memory(NamedTuple):
@@ -70,8 +71,3 @@ class Memory(NamedTuple):
         """H v."""
         initial = functools.partial(matrix.apply, self.initial, self.history)
         return self.history.multiply(vector, initial)
-
-
-def count_if(flag: jax.Array, counter: jax.Array) -> jax.Array:
-    """Adds one if `flag` is set, and never overflows."""
-    return counter + (flag & (counter < jnp.iinfo(counter.dtype).max)).astype(counter.dtype)

@@ -17,7 +17,8 @@ from optax_lbfgs._engine.algebra import Tree
 from optax_lbfgs._engine.call import Call, trainable
 from optax_lbfgs._engine.history import History
 from optax_lbfgs._engine.interfaces import InitialMatrix, PairSource, Point, Safeguard
-from optax_lbfgs._engine.memory import Memory, count_if
+from optax_lbfgs._engine.memory import Memory
+from optax_lbfgs._engine.skips import Skips
 
 
 class Method(NamedTuple):
@@ -30,45 +31,72 @@ class Method(NamedTuple):
     max_consecutive_skips: ArrayLike = 10
 
 
+class PairReport(NamedTuple):
+    """The first fields of `Diagnostics`, where they are explained."""
+
+    pairs_accepted: jax.Array
+    pairs_rejected: jax.Array
+    pairs_in_use: jax.Array
+    last_curvature: jax.Array
+    initial_scale: jax.Array
+
+
 class QuasiNewtonState(NamedTuple):
     """The state of every limited-memory transformation; docs/checkpoints.md has the layout."""
 
     memory: Memory
     source: Any
     smoothed: Tree
-    steps_taken: jax.Array
-    steps_skipped: jax.Array
-    consecutive_skips: jax.Array
-    diverged: jax.Array
+    started: jax.Array
+    skips: Skips
+
+    def forget_if(self, flag: jax.Array) -> "QuasiNewtonState":
+        """If `flag` is set: H becomes the identity, and the next step forms no pair."""
+        return self._replace(memory=self.memory.forget_if(flag), started=self.started & ~flag)
+
+    def pair_report(self) -> PairReport:
+        """What has become of the pairs."""
+        memory = self.memory
+        return PairReport(
+            memory.pairs_accepted,
+            memory.pairs_rejected,
+            jnp.count_nonzero(memory.history.rho, axis=-1),
+            memory.last_curvature,
+            memory.initial.scale,
+        )
 
 
 def scale_by_method(
-    method: Method, history_size: int, history_dtype: DTypeLike | None = None
+    method: Method,
+    history_size: int,
+    history_dtype: DTypeLike | None = None,
+    size_name: str = "history_size",
 ) -> optax.GradientTransformationExtraArgs:
-    """The transformation that returns +H m, for the momentum m of the incoming updates."""
-    checks.integer("history_size", history_size, 1, checks.MAX_HISTORY_SIZE)
-    checks.integer("max_consecutive_skips", method.max_consecutive_skips, 0, 2**31 - 2)
+    """The transformation that returns +H m, for the momentum m of the incoming updates.
+
+    Errors call the history's size by `size_name`.
+    """
+    checks.integer(size_name, history_size, 1, checks.MAX_HISTORY_SIZE)
+    checks.skip_limit(method.max_consecutive_skips)
     dtype = checks.float_dtype("history_dtype", history_dtype)
 
     def init(params: Tree) -> QuasiNewtonState:
         params = trainable(params)
-        size = checks.static("history_size", history_size)
+        size = checks.static(size_name, history_size)
         has_momentum = method.momentum is not None
         return QuasiNewtonState(
             memory=Memory.empty(params, History.empty(params, size, dtype), method.matrix),
             source=method.source.init(params),
             smoothed=algebra.zeros(jax.tree.map(algebra.widen, params)) if has_momentum else None,
-            steps_taken=jnp.zeros((), jnp.int32),
-            steps_skipped=jnp.zeros((), jnp.int32),
-            consecutive_skips=jnp.zeros((), jnp.int32),
-            diverged=jnp.zeros((), bool),
+            started=jnp.zeros((), bool),
+            skips=Skips.none(),
         )
 
     def update(
         updates: Tree, state: QuasiNewtonState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, QuasiNewtonState]:
         call = Call(updates, params, extra_args)
-        checks.same_size("history_size", history_size, len(state.memory.history.sy))
+        checks.same_size(size_name, history_size, len(state.memory.history.sy))
         stacks.check_fit(state.memory.history.pairs, call.params, dtype)
         measured = method.source.measure(state.source, call)
         direction, state = _step(method, state, call.params, call.updates, measured)
@@ -83,7 +111,7 @@ def _step(
 ) -> tuple[Tree, QuasiNewtonState]:
     like = state.memory.last_curvature
     usable = jnp.isfinite(algebra.dot(updates, updates, like))
-    point = Point(params, measured, usable, first=usable & (state.steps_taken == 0))
+    point = Point(params, measured, usable, first=usable & ~state.started)
 
     def learn(carry: tuple[Memory, jax.Array]) -> tuple[Memory, jax.Array]:
         s, y = method.source.pair(source, point)
@@ -101,21 +129,9 @@ def _step(
             state.smoothed, updates, algebra.setting(method.momentum, like), point
         )
 
-    consecutive_skips = jnp.where(usable, 0, optax.safe_increment(state.consecutive_skips))
-    diverged = consecutive_skips > jnp.asarray(method.max_consecutive_skips).astype(jnp.int32)
-    instead = jnp.where(diverged, jnp.nan, 0.0)
-    direction = jax.tree.map(
-        lambda x: jnp.where(usable, x, instead), memory.multiply(updates, method.matrix)
-    )
-    return direction, QuasiNewtonState(
-        memory=memory,
-        source=source,
-        smoothed=smoothed,
-        steps_taken=count_if(usable, state.steps_taken),
-        steps_skipped=count_if(~usable, state.steps_skipped),
-        consecutive_skips=consecutive_skips,
-        diverged=diverged,
-    )
+    skips = state.skips.after(usable, method.max_consecutive_skips)
+    direction = skips.mask(memory.multiply(updates, method.matrix))
+    return direction, QuasiNewtonState(memory, source, smoothed, state.started | usable, skips)
 
 
 def _smooth(smoothed: Tree, updates: Tree, momentum: jax.Array, point: Point) -> Tree:

@@ -143,6 +143,5 @@ def _cautious_test(threshold: ArrayLike, cosine: ArrayLike) -> CautiousTest:
 def _descend(
     direction: optax.GradientTransformationExtraArgs, learning_rate: optax.ScalarOrSchedule
 ) -> optax.GradientTransformationExtraArgs:
-    if not callable(learning_rate):
-        checks.interval("learning_rate", learning_rate)
+    checks.learning_rate(learning_rate)
     return optax.chain(direction, optax.scale_by_learning_rate(learning_rate))

@@ -18,7 +18,12 @@ class ScalarState(NamedTuple):
 
 
 class ScalarMatrix(NamedTuple):
-    """H0 = (s.y / y.y) I from the newest pair (the thesis's eq. 3.5), and I before it."""
+    """H0 = (s.y / y.y) I from the newest pair (the thesis's eq. 3.5), and I before it.
+
+    Without `rescale` it is always I.
+    """
+
+    rescale: bool = True
 
     def init(self, params: Tree, history: History) -> ScalarState:
         return ScalarState(jnp.ones((), history.sy.dtype), jnp.zeros_like(history.sy))
@@ -27,7 +32,7 @@ class ScalarMatrix(NamedTuple):
         new = jnp.arange(len(yy), dtype=slot.dtype) == slot
         row = jnp.where(new, pair.yy, yy)
         yy = jnp.where(new[:, None], row[None], jnp.where(new[None], row[:, None], state.yy))
-        return ScalarState(pair.sy / pair.yy, yy)
+        return ScalarState(jnp.where(self.rescale, pair.sy / pair.yy, 1), yy)
 
     def apply(
         self, state: ScalarState, history: History, vector: Tree, yv: jax.Array, weights: jax.Array

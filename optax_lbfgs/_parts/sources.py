@@ -52,6 +52,13 @@ class ConsecutiveSteps(NamedTuple):
         return _replace_if(taken | point.first, state, Iterate.at(point))
 
 
+class RawGradients(ConsecutiveSteps):
+    """Consecutive steps on one loss, with y from the keyword `grad` (Algorithm 2)."""
+
+    def measure(self, state: Iterate, call: Call) -> Tree:
+        return call.narrow(call.required("grad")) if jax.tree.leaves(call.params) else call.params
+
+
 class SameBatchState(NamedTuple):
     """The parameters of the last usable step."""
 

@@ -19,6 +19,8 @@ class Entry:
     factory: Callable
     settings: dict
     needs_loss: bool = False
+    searches: bool = False
+    size_name: str | None = "history_size"
 
     @property
     def name(self):
@@ -35,6 +37,14 @@ TABLE = [
     ),
     Entry(optax_lbfgs.cautious_lbfgs, {"learning_rate": 0.2, "history_size": 3}),
     Entry(optax_lbfgs.online_lbfgs, {"learning_rate": 0.2, "history_size": 3}, needs_loss=True),
+    Entry(
+        optax_lbfgs.lbfgs,
+        {"learning_rate": 1.0, "memory_size": 3},
+        needs_loss=True,
+        searches=True,
+        size_name="memory_size",
+    ),
+    Entry(optax_lbfgs.bfgs, {"learning_rate": 1.0}, needs_loss=True, searches=True, size_name=None),
 ]
 STEPS = 22
 SHAPES = {"kernel": (8, 16), "bias": (16,), "gain": ()}

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import optax_lbfgs
-from tests.contract.table import assert_trained, bowl, start, step, train
+from tests.contract.table import assert_trained, bowl, scan, start, step, train
 
 
 def test_unknown_keywords_are_ignored(entry):
@@ -20,9 +20,9 @@ def test_it_trains_outside_jit_from_numpy_and_python_numbers(entry):
     params = jax.tree.map(np.asarray, start()) | {"gain": 1.0}
     tx = entry()
     state = tx.init(params)
-    for _ in range(22):
+    for _ in range(2):
         params, state = step(tx, params, state)
-    assert_trained(params, state)
+    assert_trained(*scan(tx, params, state))
 
 
 def test_missing_params_are_named(entry):
@@ -42,7 +42,14 @@ def test_the_loss_gets_the_keywords_that_it_names(loss_entry):
         grads = jax.grad(lambda p: 3 * bowl(p))(params)
         last = state
         updates, state = tx.update(
-            grads, state, params, value_fn=lambda p, weight: weight * bowl(p), weight=3.0, other=1
+            grads,
+            state,
+            params,
+            value=3 * bowl(params),
+            grad=grads,
+            value_fn=lambda p, weight: weight * bowl(p),
+            weight=3.0,
+            other=1,
         )
         before, params = params, optax.apply_updates(params, updates)
     expected = step(tx, before, last, lambda p: 3 * bowl(p))[0]
@@ -50,9 +57,9 @@ def test_the_loss_gets_the_keywords_that_it_names(loss_entry):
 
 
 @pytest.mark.parametrize("size", [0, -1, 2.0, 10**6])
-def test_a_bad_history_size_is_named(entry, size):
-    with pytest.raises(ValueError, match="history_size"):
-        entry(history_size=size)
+def test_a_bad_history_size_is_named(history_entry, size):
+    with pytest.raises(ValueError, match=history_entry.size_name):
+        history_entry(**{history_entry.size_name: size})
 
 
 @pytest.mark.parametrize("leaf", [jnp.arange(3), np.ones(2, bool), 3, jax.nn.relu])
@@ -68,8 +75,9 @@ def test_a_gradient_of_another_shape_is_named(entry):
 
 
 def test_no_field_shadows_one_that_optax_looks_up(entry):
-    tx = optax.chain(entry(), optax.scale_by_schedule(lambda count: 1.0))
+    # A line-search optimizer has its own count and learning_rate, as optax.lbfgs has.
+    tx = entry() if entry.searches else optax.chain(entry(), optax.scale_by_schedule(lambda _: 1))
     _, state = train(tx, start(), steps=3)
     assert optax.tree.get(state, "count") == 3
-    assert optax.tree.get(state, "learning_rate") is None
+    assert (optax.tree.get(state, "learning_rate") is not None) == entry.searches
     assert jax.jit(optax_lbfgs.diagnostics)(state).steps_skipped == 0

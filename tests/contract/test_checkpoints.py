@@ -62,32 +62,33 @@ def test_the_stored_format_still_opens(entry):
     assert_trained(params, state)
 
 
-@pytest.mark.parametrize(
-    "change", [{"history_size": 2}, {"history_size": 4}, {"history_dtype": "bfloat16"}], ids=str
-)
-def test_other_settings_are_named(entry, change):
-    other = entry(**change)
-    saved = serialization.from_bytes(fresh(other), serialization.to_bytes(fresh(entry())))
+@pytest.mark.parametrize("value", [2, 4, "bfloat16"])
+def test_other_settings_are_named(history_entry, value):
+    change = {"history_dtype" if value == "bfloat16" else history_entry.size_name: value}
+    other = history_entry(**change)
+    saved = serialization.from_bytes(fresh(other), serialization.to_bytes(fresh(history_entry())))
     with pytest.raises(ValueError, match=next(iter(change))):
         finish(other, saved)
 
 
 # Orbax abandons its other reads when one fails.
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_orbax_refuses_another_history_size(entry, tmp_path):
+def test_orbax_refuses_another_history_size(history_entry, tmp_path):
     with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "saved", fresh(entry()))
+        checkpointer.save(tmp_path / "saved", fresh(history_entry()))
         checkpointer.wait_until_finished()
         with pytest.raises(ValueError, match="shape"):
-            checkpointer.restore(tmp_path / "saved", fresh(entry(history_size=4)))
+            checkpointer.restore(
+                tmp_path / "saved", fresh(history_entry(**{history_entry.size_name: 4}))
+            )
     gc.collect()
 
 
 def test_another_model_is_named(entry):
     state = entry().init(start())
-    with pytest.raises(ValueError, match=r"params\['bias'\] has shape \(1,\)"):
+    with pytest.raises(ValueError, match=r"state was made for"):
         step(entry(), start() | {"bias": jnp.ones(1)}, state)
-    with pytest.raises(ValueError, match="4 arrays"):
+    with pytest.raises(ValueError, match="state was made for"):
         step(entry(), start() | {"more": jnp.ones(1)}, state)
 
 

@@ -32,6 +32,7 @@ def test_s_is_a_difference_of_parameters_whatever_follows(entry):
 
 @pytest.mark.parametrize("wrapper", ["decay", "clip", "trace", "accumulate"])
 @pytest.mark.parametrize("pass_grad", [False, True])
+@pytest.mark.usefixtures("fixed_step_entry")
 def test_nothing_ahead_bends_same_batch_curvature(loss_entry, wrapper, pass_grad):
     ours = loss_entry(learning_rate=0.01)
     tx = {
@@ -65,9 +66,9 @@ def test_nothing_ahead_bends_same_batch_curvature(loss_entry, wrapper, pass_grad
 
 def test_a_schedule(entry):
     rate = entry.settings["learning_rate"]
-    schedule = optax.piecewise_constant_schedule(rate, {10: 0.0})
+    schedule = optax.piecewise_constant_schedule(rate, {3: 0.0})
     stopped = train(entry(learning_rate=schedule), start())[0]
-    chex.assert_trees_all_close(stopped, train(entry(), start(), 10)[0], atol=1e-5)
+    chex.assert_trees_all_close(stopped, train(entry(), start(), 3)[0], atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.complex64])
@@ -79,11 +80,15 @@ def test_inject_hyperparams(entry, dtype):
     chex.assert_trees_all_equal(step(tx, params, state)[0], params)
 
 
-def test_a_traced_init_names_static_args(entry):
+def test_a_traced_init_names_static_args(history_entry):
     with pytest.raises(ValueError, match="static_args"):
-        jax.jit(optax.inject_hyperparams(entry.factory)(**entry.settings).init)(start())
-    sizes = {"history_size", "update_frequency"} & set(entry.settings)
-    tx = optax.inject_hyperparams(entry.factory, static_args=sizes)(**entry.settings)
+        jax.jit(optax.inject_hyperparams(history_entry.factory)(**history_entry.settings).init)(
+            start()
+        )
+    sizes = {history_entry.size_name, "update_frequency"} & set(history_entry.settings)
+    tx = optax.inject_hyperparams(history_entry.factory, static_args=sizes)(
+        **history_entry.settings
+    )
     chex.assert_trees_all_equal(jax.jit(tx.init)(start()), tx.init(start()))
 
 
@@ -137,8 +142,9 @@ def test_an_empty_share_of_the_tree(entry):
 
 def test_tree_map_params_reaches_the_buffers_alone(entry):
     tx = entry()
-    params, state = train(tx, start())
+    params, state = train(tx, start(), 8)
     wiped = optax.tree_map_params(tx, lambda leaf, param: 0 * leaf * param, state, params)
     chex.assert_trees_all_equal(optax_lbfgs.diagnostics(wiped), optax_lbfgs.diagnostics(state))
-    assert optax.tree.norm(optax.tree.get(state, "pairs")) > 0
-    assert optax.tree.norm(optax.tree.get(wiped, "pairs")) == 0
+    buffer = "pairs" if entry.size_name else "grad"
+    assert optax.tree.norm(optax.tree.get(state, buffer)) > 0
+    assert optax.tree.norm(optax.tree.get(wiped, buffer)) == 0

@@ -26,27 +26,33 @@ def assert_fitted(outputs, state):
     assert optax_lbfgs.diagnostics(state).pairs_accepted > 3
 
 
-def test_linen_boxes_name_the_history_axis(entry):
+def test_linen_boxes_name_the_history_axis(history_entry):
     model = nn.Dense(16, kernel_init=nn.with_partitioning(nn.initializers.normal(), (None, "b")))
     params = model.init(jax.random.key(0), INPUTS)
-    params, state = train(entry(), params, 60, lambda p: error(model.apply(p, INPUTS)))
+    params, state = train(history_entry(), params, 60, lambda p: error(model.apply(p, INPUTS)))
     assert_fitted(model.apply(params, INPUTS), state)
     specs = nn.get_partition_spec(optax.tree.get(state, "pairs"))
     assert specs["params"]["kernel"] == P(None, None, "b")
 
 
 @pytest.mark.parametrize("mode", ["automatic", "explicit"])
-def test_an_nnx_optimizer_on_a_mesh(entry, mode):
+def test_an_nnx_optimizer_on_a_mesh(history_entry, mode):
     @nnx.jit
     def step(model, optimizer):
         graph = nnx.graphdef(model)
-        grads = nnx.grad(lambda model: error(model(INPUTS)))(model)
-        optimizer.update(model, grads, value_fn=lambda p: error(nnx.merge(graph, p)(INPUTS)))
+        value, grads = nnx.value_and_grad(lambda model: error(model(INPUTS)))(model)
+        optimizer.update(
+            model,
+            grads,
+            value=value,
+            grad=grads,
+            value_fn=lambda p: error(nnx.merge(graph, p)(INPUTS)),
+        )
 
     with jax.set_mesh(make_mesh(mode)):
         metadata = {"out_sharding": (None, "b")}
         model = nnx.Linear(8, 16, kernel_metadata=metadata, rngs=nnx.Rngs(0))
-        optimizer = nnx.Optimizer(model, entry(), wrt=nnx.Param)
+        optimizer = nnx.Optimizer(model, history_entry(), wrt=nnx.Param)
         for _ in range(60):
             step(model, optimizer)
         assert_fitted(model(INPUTS), optimizer)

@@ -30,13 +30,17 @@ def test_mixed_scalar_and_empty_leaves(entry, x64, strict):
     trained, state = train(entry(), params)
     assert_trained(trained, state, params)
     assert trained["empty"].shape == (0, 3)
+    if entry.searches:  # optax.value_and_grad_from_state needs a `grad` just like the parameters.
+        state = optax.tree.set(state, grad=None)
     assert all(leaf.size for leaf in jax.tree.leaves(state))
 
 
 @pytest.mark.parametrize(("param", "grad"), [("bfloat16", "float32"), ("float32", "bfloat16")])
 def test_updates_have_the_gradient_s_dtype(entry, param, grad, strict):
     state = entry().init(start(param))
-    updates, after = entry().update(start(grad), state, start(param), value_fn=bowl)
+    updates, after = entry().update(
+        start(grad), state, start(param), value=bowl(start(param)), grad=start(grad), value_fn=bowl
+    )
     chex.assert_trees_all_equal_dtypes((updates, after), (start(grad), state))
 
 
@@ -50,27 +54,29 @@ def test_complex_leaves_act_as_pairs_of_reals(entry, x64):
     assert loss(train(entry(), z, 200, loss)[0]) < 1e-20
 
 
-def test_a_bfloat16_history(entry, strict):
-    params, state = train(entry(history_dtype="bfloat16"), start())
+def test_a_bfloat16_history(history_entry, strict):
+    params, state = train(history_entry(history_dtype="bfloat16"), start())
     assert_trained(params, state)
     assert optax.tree.dtype(optax.tree.get(state, "pairs")) == jnp.bfloat16
-    chex.assert_trees_all_close(params, train(entry(), start())[0], atol=0.02)
+    chex.assert_trees_all_close(params, train(history_entry(), start())[0], atol=0.02)
 
 
-def test_float16_with_tiny_curvature(entry):
+def test_float16_with_tiny_curvature(fixed_step_entry):
     params = jnp.full(4, 2e-3, jnp.float16)
-    params, state = train(entry(), params, 8, lambda x: jnp.sum(x.astype(jnp.float32) ** 2) / 2)
+    params, state = train(
+        fixed_step_entry(), params, 8, lambda x: jnp.sum(x.astype(jnp.float32) ** 2) / 2
+    )
     report = optax_lbfgs.diagnostics(state)
     assert 0 < report.last_curvature < 1e-5
     assert report.pairs_accepted > 0
     assert all_finite((params, state))
 
 
-def test_negative_curvature_is_skipped_and_descent_goes_on(entry):
-    x, state = train(entry(), jnp.asarray(0.1), 4, jnp.cos)
+def test_negative_curvature_is_skipped_and_descent_goes_on(fixed_step_entry):
+    x, state = train(fixed_step_entry(), jnp.asarray(0.1), 4, jnp.cos)
     report = optax_lbfgs.diagnostics(state)
     assert (report.pairs_accepted, report.pairs_rejected > 0) == (0, True)
-    assert 0.1 < x < step(entry(), x, state, jnp.cos)[0]
+    assert 0.1 < x < step(fixed_step_entry(), x, state, jnp.cos)[0]
 
 
 def test_stepping_on_after_convergence(entry):
@@ -100,8 +106,11 @@ def test_an_isolated_bad_gradient_spoils_nothing(entry, scaled_step, factor, whe
 
     params, state = run([1.0] * when + [factor] + [1.0] * (STEPS - when))
     assert optax_lbfgs.diagnostics(state).steps_skipped == 1
-    state = optax.tree.set(state, steps_skipped=jnp.int32(0))
-    chex.assert_trees_all_equal((params, state), run([1.0] * STEPS))
+    state = optax.tree.set(state, total=jnp.int32(0))
+    clean_params, clean = run([1.0] * STEPS)
+    if entry.searches:  # Their own counts include the skipped step.
+        state, clean = state.direction, clean.direction
+    chex.assert_trees_all_equal((params, state), (clean_params, clean))
 
 
 @pytest.mark.parametrize("limit", [0, 10])
@@ -122,8 +131,8 @@ def test_a_finite_spike_does_not_freeze_a_clipped_run(entry):
     assert_trained(*scan(tx, params, state, 1000))
 
 
-def test_a_diverging_run_does_not_freeze(entry):
-    params, state = train(entry(), start(), 400, lambda p: -bowl(p))
+def test_a_diverging_run_does_not_freeze(fixed_step_entry):
+    params, state = train(fixed_step_entry(), start(), 400, lambda p: -bowl(p))
     assert optax_lbfgs.diagnostics(state).diverged
     assert np.isnan(flat(params)).all()
 
@@ -145,25 +154,27 @@ def hostile_step(entry, clip):
 
 
 @given(sequence=HOSTILE)
-def test_hostile_gradients_leave_h_positive_definite(entry, sequence):
+def test_hostile_gradients_leave_the_state_finite_and_h_positive_definite(entry, sequence):
     tx, go, _ = hostile_step(entry, None)
-    x = start()["bias"][:4]
+    x = start()["kernel"][:2, :2]
     state = tx.init(x)
     for factor, centre in sequence:
         x, state = go(x, state, factor, centre)
-        assert all_finite((x, state))
+        assert all_finite((x, state.direction if entry.searches else state))
+        if entry.size_name is None:
+            continue
         rows, rho = (np.asarray(optax.tree.get(state, key), float) for key in ("pairs", "rho"))
         order = np.roll(np.arange(len(rho)), -1 - optax.tree.get(state, "newest"))
-        pairs = [(rows[2 * i], rows[2 * i + 1]) for i in order if rho[i]]
+        pairs = [(rows[2 * i].ravel(), rows[2 * i + 1].ravel()) for i in order if rho[i]]
         assert all(s @ y > 0 for s, y in pairs)
         assert optax_lbfgs.diagnostics(state).initial_scale > 0
-        assert literal.is_positive_definite(pairs, len(x))
+        assert literal.is_positive_definite(pairs, x.size)
 
 
 @given(sequence=HOSTILE)
 def test_with_clipping_training_recovers_from_hostile_gradients(entry, sequence):
     tx, go, recover = hostile_step(entry, 1.0)
-    x = start()["bias"][:4]
+    x = start()["kernel"][:2, :2]
     state = tx.init(x)
     for factor, centre in sequence:
         x, state = go(x, state, factor, centre)

@@ -76,25 +76,31 @@ def assert_history_is_split(state):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_eight_devices_match_one(entry, mode):
+def test_eight_devices_match_one(history_entry, mode):
+    if history_entry.searches and mode == "shard_map":
+        with pytest.raises(ValueError, match="outside shard_map"):
+            sharded(scan, history_entry(), mode, make_mesh())
+        pytest.skip("optax's line searches do not sum over devices")
     mesh = make_mesh(mode)
     with jax.set_mesh(mesh):
-        run, arguments = sharded(scan, entry(), mode, mesh)
+        run, arguments = sharded(scan, history_entry(), mode, mesh)
         params, state = run(*arguments)
         assert_history_is_split(state)
-        assert_history_is_split(entry().init(arguments[0]))
+        assert_history_is_split(history_entry().init(arguments[0]))
         accepted = optax_lbfgs.diagnostics(state).pairs_accepted.item()
-    expected, own = on_one_device(entry())
+    expected, own = on_one_device(history_entry())
     chex.assert_trees_all_close(jax.device_get(params), expected, atol=1e-4)
     assert accepted == optax_lbfgs.diagnostics(own).pairs_accepted > 3
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_step_only_reduces_a_few_scalars(entry, mode):
+def test_a_step_only_reduces_a_few_scalars(fixed_step_entry, mode):
     mesh, counts = make_mesh(mode), []
     for history in (2, 12):
         with jax.set_mesh(mesh):
-            text = sharded(step, entry(history_size=history), mode, mesh)[0].as_text()
+            text = sharded(
+                step, fixed_step_entry(**{fixed_step_entry.size_name: history}), mode, mesh
+            )[0].as_text()
         assert not re.search(r"all-gather|all-to-all|collective-permute", text)
         reductions = re.findall(r"= (.*) all-reduce(?:-start)?\(", text)
         lengths = re.findall(r"\[([\d,]+)\]", "".join(reductions))
@@ -103,8 +109,8 @@ def test_a_step_only_reduces_a_few_scalars(entry, mode):
     assert counts[0] == counts[1] > 0
 
 
-def test_shard_map_over_separate_models_does_not_mix_them(entry):
-    tx, models = entry(), [start(seed=seed) for seed in range(8)]
+def test_shard_map_over_separate_models_does_not_mix_them(fixed_step_entry):
+    tx, models = fixed_step_entry(), [start(seed=seed) for seed in range(8)]
     params = jax.tree.map(lambda *leaves: jnp.stack(leaves), *models)
     spec = P(("a", "b"))
     run = jax.vmap(functools.partial(scan, tx))
@@ -114,8 +120,8 @@ def test_shard_map_over_separate_models_does_not_mix_them(entry):
     chex.assert_trees_all_close(last, train(tx, models[-1])[0], atol=1e-4)
 
 
-def test_state_saved_on_one_mesh_restores_onto_another(entry, tmp_path):
-    tx, half = entry(), functools.partial(scan, steps=11)
+def test_state_saved_on_one_mesh_restores_onto_another(history_entry, tmp_path):
+    tx, half = history_entry(), functools.partial(scan, steps=11)
     run, arguments = sharded(half, tx, "automatic", make_mesh())
     resume, (*target, weights) = sharded(half, tx, "automatic", make_mesh(shape=(8, 1)))
     with ocp.StandardCheckpointer() as checkpointer:
@@ -127,9 +133,11 @@ def test_state_saved_on_one_mesh_restores_onto_another(entry, tmp_path):
     chex.assert_trees_all_close(params, on_one_device(tx)[0], atol=1e-4)
 
 
-def test_state_shardings_see_through_wrappers(entry):
+def test_state_shardings_see_through_wrappers(history_entry):
     labels = dict.fromkeys(SHAPES, "ours") | {"bias": "adam"}
-    tx = optax.MultiSteps(optax.partition({"ours": entry(), "adam": optax.adam(0.1)}, labels), 2)
+    tx = optax.MultiSteps(
+        optax.partition({"ours": history_entry(), "adam": optax.adam(0.1)}, labels), 2
+    )
     shardings = optax_lbfgs.state_shardings(tx, place(problem()[0], make_mesh()))
     assert optax.tree.get(shardings, "pairs")["large"].spec == P(None, "a", "b")
     assert optax.tree.get(shardings, "mu")["bias"].spec == SPECS["bias"]

@@ -1,0 +1,67 @@
+"""A tree of parameters, seen as matrices that are whole on each device."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.tree_util import DictKey, GetAttrKey
+
+from optax_lbfgs._engine.algebra import Tree, widen
+
+_BIAS_OF = {"kernel": "bias", "w": "b"}  # Flax's names, and Haiku's.
+
+
+def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+    """All leading axes by the last axis. A vector is one row."""
+    return math.prod(shape[:-1]), math.prod(shape[-1:])
+
+
+def as_matrix(leaf: jax.Array) -> jax.Array:
+    """The leaf as a matrix, in float32 or wider."""
+    return _reshard(widen(leaf), leaf, PartitionSpec()).reshape(matrix_shape(leaf.shape))
+
+
+def as_leaf(matrix: jax.Array, like: jax.Array) -> jax.Array:
+    """The inverse of `as_matrix`."""
+    return _reshard(matrix.reshape(like.shape), like, jax.typeof(like).sharding.spec)
+
+
+def _reshard(x: jax.Array, like: jax.Array, spec: PartitionSpec) -> jax.Array:
+    """Explicit sharding wants to be told of a gather. Automatic sharding finds its own."""
+    sharding = jax.typeof(like).sharding
+    return jax.sharding.reshard(x, NamedSharding(sharding.mesh, spec)) if any(sharding.spec) else x
+
+
+def to_layers(tree: Tree) -> list[jax.Array]:
+    """A matrix per leaf, but a bias is the last row of its kernel's."""
+    leaves = jax.tree.leaves(tree)
+    return [jnp.concatenate([as_matrix(leaves[i]) for i in layer]) for layer in _layers(tree)]
+
+
+def from_layers(matrices: list[jax.Array], like: Tree) -> Tree:
+    """The inverse of `to_layers`."""
+    leaves, structure = jax.tree.flatten(like)
+    for layer, matrix in zip(_layers(like), matrices, strict=True):
+        parts = (matrix[:-1], matrix[-1:]) if len(layer) == 2 else (matrix,)
+        for i, part in zip(layer, parts, strict=True):
+            leaves[i] = as_leaf(part, leaves[i])
+    return jax.tree.unflatten(structure, leaves)
+
+
+def _layers(tree: Tree) -> list[tuple[int, ...]]:
+    """The positions of the leaves in each matrix."""
+    paths, leaves = zip(*jax.tree.leaves_with_path(tree), strict=True)
+    # A Flax box, which `init` may see and `update` not, adds an attribute to the path.
+    paths = tuple(p[:-1] if p[-1:] == (GetAttrKey("value"),) else p for p in paths)
+    position, biases = {path: i for i, path in enumerate(paths)}, {}
+    for i, (path, kernel) in enumerate(zip(paths, leaves, strict=True)):
+        name = _BIAS_OF.get(getattr(path[-1], "key", "")) if path and kernel.ndim > 1 else None
+        j = position.get((*path[:-1], DictKey(name))) if name else None
+        if j is not None and (leaves[j].shape, widen(leaves[j]).dtype) == (
+            kernel.shape[-1:],
+            widen(kernel).dtype,
+        ):
+            biases[i] = j
+    joined = set(biases.values())
+    return [(i, biases[i]) if i in biases else (i,) for i in range(len(leaves)) if i not in joined]

@@ -1,0 +1,142 @@
+"""A Kronecker initial matrix, fitted to the pairs. docs/lbfgs.md has the formulas."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optax_lbfgs._engine import algebra
+from optax_lbfgs._engine.algebra import Tree
+from optax_lbfgs._engine.history import History, Pair
+from optax_lbfgs._engine.matrices import from_layers, matrix_shape, to_layers
+from optax_lbfgs._engine.skips import count_if
+from optax_lbfgs._parts.kronecker import Factors
+from optax_lbfgs._parts.scalar_matrix import ScalarMatrix, ScalarState
+
+DECAY = 0.93
+WARM_UP = 20  # Pairs seen before P leaves the identity.
+_FLOOR = 1e-12  # Relative to the mean square entry, for directions that no pair has touched.
+_LONGEST_AXIS, _LONGEST_VECTOR = 1024, 128  # Longer ones stay unrotated.
+_SHORTEST_PERIOD, _LONGEST_PERIOD = 10, 30
+
+
+class Block(NamedTuple):
+    """One layer's factors, and the running squares of s and y in their eigenbases."""
+
+    factors: Factors
+    s_squares: jax.Array
+    y_squares: jax.Array
+
+
+class FittedState(NamedTuple):
+    """H0 = scale P.
+
+    Attributes:
+        scale: s.y / y.P(y) of the newest pair.
+        yy: What the scalar matrix needs, for a tree with no matrix in it.
+        blocks: A `Block` per layer. For a tree with no matrix in it, a lone flag, which
+            `optax.tree_map_params` takes as a sign to leave the blocks alone.
+        floors: What is added to all `s_squares`, and to all `y_squares`.
+        absorbed: The pairs seen.
+    """
+
+    scale: jax.Array
+    yy: jax.Array
+    blocks: Any
+    floors: jax.Array
+    absorbed: jax.Array
+
+
+def _is_matrix(leaf: jax.Array) -> bool:
+    return min(matrix_shape(leaf.shape)) > 1
+
+
+class FittedMatrix(NamedTuple):
+    """Per layer, P(G) = U [(U^T G V) sqrt(A / B)] V^T. With no matrix leaf, the scalar H0."""
+
+    def init(self, params: Tree, history: History) -> FittedState:
+        def block(matrix: jax.Array) -> Block:
+            factors = Factors.identity(
+                matrix, _LONGEST_AXIS if _is_matrix(matrix) else _LONGEST_VECTOR
+            )
+            return Block(factors, *(jnp.zeros(matrix.shape, matrix.real.dtype) for _ in "sy"))
+
+        scalar, has_matrix = (
+            ScalarMatrix().init(params, history),
+            any(map(_is_matrix, jax.tree.leaves(params))),
+        )
+        return FittedState(
+            scale=scalar.scale,
+            yy=scalar.yy,
+            blocks=list(map(block, to_layers(params))) if has_matrix else jnp.zeros((), bool),
+            floors=jnp.zeros(2, scalar.scale.dtype),
+            absorbed=jnp.zeros((), jnp.int32),
+        )
+
+    def absorb(self, state: FittedState, pair: Pair, slot: jax.Array, yy: jax.Array) -> FittedState:
+        if not isinstance(state.blocks, list):
+            scalar = ScalarMatrix().absorb(ScalarState(state.scale, state.yy), pair, slot, yy)
+            return state._replace(**scalar._asdict())
+        # With s.y = 1, a long step and a short one teach as much.
+        s, y = (to_layers(algebra.scale(pair.sy**-0.5, tree)) for tree in (pair.s, pair.y))
+        blocks = [
+            block._replace(factors=block.factors.accumulate(matrix, DECAY))
+            for block, matrix in zip(state.blocks, y, strict=True)
+        ]
+        # Not at the first pair: most eigenvectors of so thin a Gram matrix are rounding noise.
+        due = state.absorbed % _refresh_period(blocks) == _SHORTEST_PERIOD - 1
+        blocks = algebra.when(due, lambda blocks: list(map(_refresh, blocks)), blocks)
+
+        def squares(layers: list[jax.Array]) -> list[jax.Array]:
+            return [jnp.abs(b.factors.rotate(m)) ** 2 for b, m in zip(blocks, layers, strict=True)]
+
+        y_squares = squares(y)
+        blocks = [
+            Block(block.factors, DECAY * block.s_squares + a, DECAY * block.y_squares + b)
+            for block, a, b in zip(blocks, squares(s), y_squares, strict=True)
+        ]
+        mean_squares = jnp.stack([pair.ss, pair.yy]) / pair.sy / sum(layer.size for layer in y)
+        state = state._replace(
+            blocks=blocks,
+            floors=DECAY * state.floors + _FLOOR * mean_squares,
+            absorbed=count_if(jnp.asarray(True), state.absorbed),
+        )
+        return state._replace(scale=1 / algebra.dot(_eigenvalues(state, True), y_squares, pair.sy))
+
+    def apply(
+        self, state: FittedState, history: History, vector: Tree, yv: jax.Array, weights: jax.Array
+    ) -> tuple[Tree, jax.Array]:
+        if not isinstance(state.blocks, list):
+            scalar = ScalarState(state.scale, state.yy)
+            return ScalarMatrix().apply(scalar, history, vector, yv, weights)
+
+        def precondition(layer: jax.Array, block: Block, values: jax.Array) -> jax.Array:
+            return block.factors.unrotate(block.factors.rotate(layer) * values.astype(layer.dtype))
+
+        q = history.add_y(vector, -weights)
+        values = algebra.scale(state.scale, _eigenvalues(state, jnp.any(history.rho > 0)))
+        r = from_layers(list(map(precondition, to_layers(q), state.blocks, values)), q)
+        return r, history.products(r)[1]
+
+
+def _refresh_period(blocks: list[Block]) -> int:
+    """Pairs between two refreshes: more for long axes, whose eigenvectors cost more."""
+    longest = max((len(factor.gram) for b in blocks for factor in b.factors if factor), default=0)
+    return min(max(_SHORTEST_PERIOD, longest // 8), _LONGEST_PERIOD)
+
+
+def _refresh(block: Block) -> Block:
+    factors, squares = block.factors.refresh(block.s_squares, block.y_squares)
+    return Block(factors, *squares)
+
+
+def _eigenvalues(state: FittedState, has_pairs: jax.Array | bool) -> list[jax.Array]:
+    """Those of P, which is the identity while it warms up and while the history is empty."""
+
+    def values(block: Block) -> jax.Array:
+        floors = state.floors.astype(block.s_squares.dtype)
+        fitted = jnp.sqrt(block.s_squares + floors[0]) / jnp.sqrt(block.y_squares + floors[1])
+        known = has_pairs & (state.absorbed > WARM_UP) & (fitted > 0) & (fitted < jnp.inf)
+        return jnp.where(known, fitted, 1)
+
+    return list(map(values, state.blocks))

@@ -1,0 +1,1 @@
+"""Line-search methods: optax's searches made safe, and the dense directions."""

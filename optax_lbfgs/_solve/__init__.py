@@ -1,0 +1,1 @@
+"""`minimize`: the whole loop around a line-search optimizer."""
