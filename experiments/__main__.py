@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from experiments.commands import benchmark, train
+from experiments.commands import benchmark, classical, race, train
 from experiments.errors import UserError
 
-COMMANDS = {"train": train, "benchmark": benchmark}
+COMMANDS = {"train": train, "race": race, "classical": classical, "benchmark": benchmark}
 
 
 class _Parser(argparse.ArgumentParser):

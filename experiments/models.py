@@ -1,11 +1,11 @@
-"""Flax models, initialised as PyTorch initialises the thesis's."""
+"""Flax models, for the mini-batch workloads and the fits."""
 
 import jax
 from flax import linen as nn
 
 
 class Linear(nn.Module):
-    """Multinomial logistic regression: the thesis's Lin."""
+    """Multinomial logistic regression: the thesis's Lin, initialised as in PyTorch."""
 
     classes: int
 
@@ -20,3 +20,19 @@ class Linear(nn.Module):
             return jax.random.uniform(key, shape, dtype, -bound, bound)
 
         return nn.Dense(self.classes, kernel_init=uniform, bias_init=uniform)(inputs)
+
+
+class Perceptron(nn.Module):
+    """Dense layers of the given widths, with tanh between them."""
+
+    widths: tuple[int, ...]
+    dtype: jax.typing.DTypeLike
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        glorot = nn.initializers.glorot_normal()
+        for layer, width in enumerate(self.widths):
+            x = nn.Dense(width, param_dtype=self.dtype, kernel_init=glorot)(
+                nn.tanh(x) if layer else x
+            )
+        return x

@@ -32,8 +32,9 @@ TREES: dict[str, Shapes] = {
     "mlp": _dense(64, 128, 128, 64, 10),
     "resnet18": _resnet18(),
     "transformer": _transformer(layers=6, width=384, vocabulary=8192),
-    "many-leaves": 500 * _dense(16, 16),
+    "200-leaves": 100 * _dense(16, 16),
+    "1000-leaves": 500 * _dense(16, 16),
     "one-matrix": [(3200, 3200)],
     "resnet18-x10": 10 * _resnet18(),
 }
-USUAL_TREES = ["linear", "mlp", "resnet18", "transformer", "many-leaves"]
+USUAL_TREES = ["linear", "mlp", "resnet18", "transformer", "200-leaves", "1000-leaves"]

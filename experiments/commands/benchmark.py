@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import sys
 from typing import Any
 
 import jax
@@ -34,8 +35,15 @@ def _optimizers(history: int, window: int) -> dict[str, optax.GradientTransforma
     }
 
 
+def _usual_optimizers(tree: str) -> list[str]:
+    if tree == "1000-leaves":
+        print(f"{_PEER} can take 20 GB to compile {tree}: it runs only if named.", file=sys.stderr)
+        return ["adam", "stochastic_lbfgs"]
+    return [_PEER, "adam", "stochastic_lbfgs"]
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--tree", action="append", choices=TREES, help="default: the first five")
+    parser.add_argument("--tree", action="append", choices=TREES, help="default: the first six")
     parser.add_argument(
         "--optimizer",
         action="append",
@@ -63,9 +71,6 @@ def run(arguments: argparse.Namespace) -> int:
     if jax.device_count() < arguments.devices:
         raise UserError(f"JAX sees {jax.device_count()} devices: lower --devices.")
     every = _optimizers(arguments.history_size, arguments.window)
-    chosen = {
-        name: every[name] for name in arguments.optimizer or [_PEER, "adam", "stochastic_lbfgs"]
-    }
     if not arguments.json:
         print(f"jax {jax.__version__}, optax {optax.__version__}, {jax.devices()[0].device_kind}")
         print(
@@ -76,7 +81,7 @@ def run(arguments: argparse.Namespace) -> int:
     for tree in arguments.tree or USUAL_TREES:
         weights = sum(map(math.prod, TREES[tree]))
         costs = step.measure(
-            chosen,
+            {name: every[name] for name in arguments.optimizer or _usual_optimizers(tree)},
             TREES[tree],
             INTERFACES[arguments.interface],
             steps=arguments.window,

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from pathlib import Path
 
 
 def integer(low: int, high: int = 2**31 - 1) -> Callable[[str], int]:
@@ -13,3 +14,13 @@ def integer(low: int, high: int = 2**31 - 1) -> Callable[[str], int]:
         return int(text)
 
     return whole_number
+
+
+def add_output_dir(parser: argparse.ArgumentParser) -> None:
+    """Adds the folder for plots."""
+    parser.add_argument("--output-dir", type=Path, default=Path("runs"), help="default: runs")
+
+
+def add_precision(parser: argparse.ArgumentParser) -> None:
+    """Adds the switch from float64 to float32."""
+    parser.add_argument("--float32", action="store_true", help="default: float64")

@@ -12,7 +12,7 @@ import optax
 
 import optax_lbfgs
 from experiments import optimizers, plots, training
-from experiments.commands.options import integer
+from experiments.commands.options import add_output_dir, integer
 from experiments.errors import UserError
 from experiments.settings import DEFAULTS
 from experiments.workloads import WORKLOADS
@@ -32,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--history-dtype", choices=["bfloat16"], help="for the stored pairs")
     parser.add_argument("--seed", type=integer(0), default=0)
     parser.add_argument("--data-dir", type=Path, help="the folder with MNIST's IDX files")
-    parser.add_argument("--output-dir", type=Path, default=Path("runs"), help="default: runs")
+    add_output_dir(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object per optimizer")
 
 
