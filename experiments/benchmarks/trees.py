@@ -35,6 +35,6 @@ TREES: dict[str, Shapes] = {
     "200-leaves": 100 * _dense(16, 16),
     "1000-leaves": 500 * _dense(16, 16),
     "one-matrix": [(3200, 3200)],
-    "resnet18-x10": 10 * _resnet18(),
+    "resnet18-x10": [(*shape[:-1], 10 * shape[-1]) for shape in _resnet18()],
 }
 USUAL_TREES = ["linear", "mlp", "resnet18", "transformer", "200-leaves", "1000-leaves"]

@@ -237,12 +237,9 @@ class _Solver:
             coarsest = max(float(jnp.finfo(x.dtype).eps) for x in jax.tree.leaves(state.params))
             hidden = optimizer.promised <= coarsest**0.5 * (jnp.abs(value) + sensitivity)
             # Overflow, where a loss with no lower bound ends, and underflow are no such floor.
-            bounded = jnp.isfinite(value**2 + algebra.dot(state.params, state.params, value))
-            return _code(
-                hidden & bounded & (size**2 > 0),
-                Status.ROUNDING_FLOOR,
-                jnp.int32(Status.SEARCH_FAILED.value),
-            )
+            squares = value**2 + algebra.dot(state.params, state.params, value)
+            floor = hidden & jnp.isfinite(squares) & (size**2 > 0)
+            return _code(floor, Status.ROUNDING_FLOOR, jnp.int32(Status.SEARCH_FAILED.value))
 
         verdict = algebra.when(optimizer.failed, why_stuck, jnp.int32(Status.RUNNING.value))
         verdict = _code(flat | (state.slow_steps >= _SLOW_STEPS), Status.CONVERGED, verdict)
