@@ -4,7 +4,12 @@ from typing import Any
 
 DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
     "lin-digits": {
-        "stochastic_lbfgs": {"learning_rate": 1.0, "update_frequency": 50},
+        # This loss soon gets small, and the threshold has its units.
+        "stochastic_lbfgs": {
+            "learning_rate": 1.0,
+            "update_frequency": 25,
+            "cautious_threshold": 1e-3,
+        },
         "cautious_lbfgs": {"learning_rate": 0.3},
         "online_lbfgs": {"learning_rate": 0.3},
         "sgdm": {"learning_rate": 10.0},

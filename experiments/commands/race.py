@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
     for workload in workloads:
         with jax.enable_x64(not arguments.float32):
             fit = FITS[workload](*filter(None, [arguments.width]))
-            weights = optax.tree.size(jax.eval_shape(fit.init, jax.random.key(0)))
+            weights = optax.tree.size(fit.init(jax.random.key(0)))
             try:
                 results[workload] = heats = race.race(fit, names, arguments.seeds, arguments.steps)
             except ValueError as error:

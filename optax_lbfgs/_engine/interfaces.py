@@ -33,6 +33,10 @@ class Point(NamedTuple):
 class PairSource(Protocol):
     """Where pairs come from. The engine calls the methods in the order given."""
 
+    @property
+    def same_loss(self) -> bool:
+        """Whether both ends of y are gradients of one loss, so that y holds no batch noise."""
+
     def init(self, params: Tree) -> Any:
         """The state before the first step."""
 

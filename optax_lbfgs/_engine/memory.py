@@ -33,8 +33,13 @@ class Memory(NamedTuple):
             last_curvature=jnp.zeros((), history.sy.dtype),
         )
 
-    def offer(self, s: Tree, y: Tree, safeguard: Safeguard, matrix: InitialMatrix) -> "Memory":
-        """Stores a pair if it passes the safeguard, and counts it either way."""
+    def offer(
+        self, s: Tree, y: Tree, safeguard: Safeguard, matrix: InitialMatrix, same_loss: bool = False
+    ) -> "Memory":
+        """Stores a pair if it passes the safeguard, and counts it either way.
+
+        `same_loss` says that both ends of y are gradients of one loss.
+        """
         # The pair is judged as it will be stored, so that the cached products are its own.
         s, y = (algebra.cast_like(tree, self.history.pairs) for tree in (s, y))
         offered = Pair.of(s, y, self.last_curvature)
@@ -56,8 +61,9 @@ class Memory(NamedTuple):
             last_curvature=jnp.nan_to_num(offered.sy),
         )
         # One spike in y can shrink H until steps round to nothing. No pair would ever replace
-        # it, as one would in exact arithmetic, and the run would stand still for good.
-        unmoved = (offered.ss == 0) | (offered.yy == 0)
+        # it, as one would in exact arithmetic, and the run would stand still for good. Where y
+        # is the batches' noise, H shrinks in exact arithmetic too, and that is the method.
+        unmoved = (offered.yy == 0) | (same_loss & (offered.ss == 0))
         return memory.forget_if(unmoved & (initial.scale < float(jnp.finfo(sy.dtype).eps) ** 0.5))
 
     def forget_if(self, flag: jax.Array) -> "Memory":

@@ -115,7 +115,8 @@ def _step(
 
     def learn(carry: tuple[Memory, jax.Array]) -> tuple[Memory, jax.Array]:
         s, y = method.source.pair(source, point)
-        return carry[0].offer(s, y, method.safeguard, method.matrix), ~carry[1]
+        memory = carry[0].offer(s, y, method.safeguard, method.matrix, method.source.same_loss)
+        return memory, ~carry[1]
 
     # `taken` equals `ready`. Passing through the loop makes XLA finish reading the source's
     # buffers before `advance` overwrites them, where it would otherwise copy them.

@@ -36,6 +36,10 @@ def _replace_if(flag: jax.Array, old: Tree, new: Tree) -> Tree:
 class ConsecutiveSteps(NamedTuple):
     """Differences between one step and the next, whatever their batches (Algorithm 3)."""
 
+    @property
+    def same_loss(self) -> bool:
+        return False
+
     def init(self, params: Tree) -> Iterate:
         return Iterate.zeros(params)
 
@@ -55,6 +59,10 @@ class ConsecutiveSteps(NamedTuple):
 class RawGradients(ConsecutiveSteps):
     """Consecutive steps on one loss, with y from the keyword `grad` (Algorithm 2)."""
 
+    @property
+    def same_loss(self) -> bool:
+        return True
+
     def measure(self, state: Iterate, call: Call) -> Tree:
         return call.narrow(call.required("grad")) if jax.tree.leaves(call.params) else call.params
 
@@ -67,6 +75,10 @@ class SameBatchState(NamedTuple):
 
 class SameBatch(NamedTuple):
     """The last step, with this step's batch evaluated at both of its ends (Algorithm 7)."""
+
+    @property
+    def same_loss(self) -> bool:
+        return True
 
     def init(self, params: Tree) -> SameBatchState:
         # The first step evaluates the loss here, and zeros might lie outside its domain.
@@ -114,6 +126,10 @@ class HighestCurvature(NamedTuple):
     """
 
     update_frequency: int
+
+    @property
+    def same_loss(self) -> bool:
+        return False
 
     def init(self, params: Tree) -> WindowState:
         length = checks.static("update_frequency", self.update_frequency)

@@ -39,12 +39,6 @@ def search_line(
     keeps none, and `state.grad` is left as it was.
     """
     dtype, keeps_gradient = here.loss.dtype, state.grad is not None
-    separate = jax.typeof(here.loss).manual_axis_type.varying
-    if any(jax.typeof(x).manual_axis_type.varying - separate for x in jax.tree.leaves(params)):
-        raise ValueError(
-            "optax's line searches cannot sum over parameters that shard_map has split. "
-            "Call update outside shard_map, with automatic or explicit sharding."
-        )
 
     def line(view: Tree) -> jax.Array:
         step, carrier = view

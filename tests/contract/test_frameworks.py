@@ -55,6 +55,8 @@ def test_an_nnx_optimizer_on_a_mesh(history_entry, mode):
         optimizer = nnx.Optimizer(model, history_entry(), wrt=nnx.Param)
         for _ in range(60):
             step(model, optimizer)
+            # Virtual devices can deadlock when many steps with collectives are queued at once.
+            jax.block_until_ready(nnx.state(model))
         assert_fitted(model(INPUTS), optimizer)
         rows = optax.tree.get(nnx.as_pure(optimizer.opt_state), "pairs")["kernel"]
         assert rows.addressable_shards[0].data.shape == (len(rows), 8, 4)
