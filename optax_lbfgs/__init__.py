@@ -1,6 +1,7 @@
 """Quasi-Newton optimizers for JAX, as pure, jittable Optax transformations."""
 
 from optax_lbfgs._diagnostics import Diagnostics, diagnostics
+from optax_lbfgs._optimizers.kronecker import shampoo, soap
 from optax_lbfgs._optimizers.line_search import bfgs, lbfgs
 from optax_lbfgs._optimizers.thesis import (
     cautious_lbfgs,
@@ -25,6 +26,8 @@ __all__ = [
     "new_objective",
     "online_lbfgs",
     "scale_by_stochastic_lbfgs",
+    "shampoo",
+    "soap",
     "state_shardings",
     "stochastic_lbfgs",
 ]

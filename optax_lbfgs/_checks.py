@@ -10,6 +10,7 @@ import numpy as np
 MAX_COUNT = 2**31 - 2
 MAX_HISTORY_SIZE = 1000
 MAX_UPDATE_FREQUENCY = 10_000_000
+MAX_PRECONDITIONER_DIM = 16_384
 
 
 def _is_traced(value: Any) -> bool:
@@ -37,6 +38,17 @@ def interval(name: str, value: Any, high: float = np.inf, advice: str = "") -> N
         raise ValueError(f"{name} must be in [0, {high:g}), got {value}.{advice}")
 
 
+def positive(name: str, value: Any) -> None:
+    """Requires a finite number above zero."""
+    if not _is_traced(value) and not 0 < _number(name, value) < np.inf:
+        raise ValueError(f"{name} must be a positive number, got {value}.")
+
+
+def update_frequency(value: Any) -> None:
+    """Requires a valid `update_frequency`."""
+    integer("update_frequency", value, 1, MAX_UPDATE_FREQUENCY)
+
+
 def learning_rate(value: Any) -> None:
     """Requires a schedule or a number that is not negative."""
     if not callable(value):
@@ -54,7 +66,7 @@ def choice(name: str, value: Any, options: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}.")
 
 
-def momentum(value: Any) -> None:
+def decay(name: str, value: Any) -> None:
     """Requires a number in [0, 1)."""
     advice = ""
     if isinstance(value, jax.Array) and value.dtype.itemsize < 4:
@@ -62,7 +74,7 @@ def momentum(value: Any) -> None:
             f" optax.inject_hyperparams may have rounded it to {value.dtype}: "
             "pass it hyperparam_dtype=jnp.float32."
         )
-    interval("momentum", value, 1, advice)
+    interval(name, value, 1, advice)
 
 
 def static(name: str, value: Any) -> int:

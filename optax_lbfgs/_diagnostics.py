@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from optax_lbfgs._engine.transformation import QuasiNewtonState
+from optax_lbfgs._preconditioners.transformation import PreconditionerState
 from optax_lbfgs._search.transformation import LineSearchState
 
 
@@ -49,7 +50,7 @@ def diagnostics(state: Any) -> Diagnostics:
     """
 
     def is_ours(node: Any) -> bool:
-        return isinstance(node, QuasiNewtonState | LineSearchState)
+        return isinstance(node, QuasiNewtonState | LineSearchState | PreconditionerState)
 
     found = [item for item in jax.tree.leaves_with_path(state, is_ours) if is_ours(item[1])]
     if not found:
@@ -65,6 +66,6 @@ def diagnostics(state: Any) -> Diagnostics:
     )
     searching = isinstance(ours, LineSearchState)
     direction = ours.direction if searching else ours
-    failed = ours.failed if searching else jnp.zeros_like(direction.started)
+    failed = ours.failed if searching else jnp.zeros_like(direction.skips.diverged)
     # The copies outlive the donation of the state.
     return Diagnostics(*map(jnp.array, (*direction.pair_report(), *direction.skips, failed)))

@@ -115,6 +115,11 @@ def scale(factor: jax.Array, tree: Tree) -> Tree:
     return jax.tree.map(lambda x: factor.astype(widen(x).dtype) * widen(x), tree)
 
 
+def blend(decay: jax.Array, old: Tree, new: Tree) -> Tree:
+    """decay * old + (1 - decay) * new."""
+    return map_leaves(jnp.add, scale(decay, old), scale(1 - decay, new))
+
+
 def add_rows(vector: Tree, weights: jax.Array, stack: Tree, first: int) -> Tree:
     """vector + sum of weights[i] * stack[first + 2i].
 

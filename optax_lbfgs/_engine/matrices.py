@@ -17,14 +17,29 @@ def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
     return math.prod(shape[:-1]), math.prod(shape[-1:])
 
 
+def refuse_split_leaves(params: Tree, scalar: jax.Array) -> None:
+    """Requires that no leaf varies along a `shard_map` axis along which the state does not."""
+    separate = jax.typeof(scalar).manual_axis_type.varying
+    if any(jax.typeof(x).manual_axis_type.varying - separate for x in jax.tree.leaves(params)):
+        raise ValueError(
+            "Line searches and Kronecker factors cannot work on parameters that shard_map has "
+            "split. Call update outside shard_map, with automatic or explicit sharding."
+        )
+
+
+def whole(leaf: jax.Array) -> jax.Array:
+    """The leaf on every device, in float32 or wider."""
+    return _reshard(widen(leaf), leaf, PartitionSpec())
+
+
 def as_matrix(leaf: jax.Array) -> jax.Array:
-    """The leaf as a matrix, in float32 or wider."""
-    return _reshard(widen(leaf), leaf, PartitionSpec()).reshape(matrix_shape(leaf.shape))
+    """The whole leaf as a matrix."""
+    return whole(leaf).reshape(matrix_shape(leaf.shape))
 
 
-def as_leaf(matrix: jax.Array, like: jax.Array) -> jax.Array:
-    """The inverse of `as_matrix`."""
-    return _reshard(matrix.reshape(like.shape), like, jax.typeof(like).sharding.spec)
+def as_leaf(array: jax.Array, like: jax.Array) -> jax.Array:
+    """The inverse of `whole` and of `as_matrix`."""
+    return _reshard(array.reshape(like.shape), like, jax.typeof(like).sharding.spec)
 
 
 def _reshard(x: jax.Array, like: jax.Array, spec: PartitionSpec) -> jax.Array:

@@ -25,19 +25,30 @@ def zeros(params: Tree, size: int, dtype: DTypeLike | None) -> Tree:
     return jax.tree.map(_name_new_axis, stack, is_leaf=lambda node: hasattr(node, "add_axis"))
 
 
+def check_shapes(stored: Tree, params: Tree, leading: int) -> None:
+    """Requires that a tree from the state has the parameters' shapes, behind `leading` axes."""
+    given, leaves = jax.tree.leaves_with_path(params), jax.tree.leaves(stored)
+    if len(given) != len(leaves):
+        raise ValueError(
+            f"params has {len(given)} arrays, but the optimizer's state was made for {len(leaves)}."
+        )
+    for (path, leaf), own in zip(given, leaves, strict=True):
+        if leaf.shape != own.shape[leading:]:
+            raise ValueError(
+                f"params{jax.tree_util.keystr(path)} has shape {leaf.shape}, but the optimizer's "
+                f"state was made for shape {own.shape[leading:]}."
+            )
+
+
 def check_fit(stack: Tree, params: Tree, dtype: DTypeLike | None) -> None:
     """Requires that a stack from the state is one that `zeros` would make."""
-    given, stored = jax.tree.leaves_with_path(params), jax.tree.leaves(stack)
-    if len(given) != len(stored):
-        raise ValueError(
-            f"params has {len(given)} arrays, but the optimizer's state was made for {len(stored)}."
-        )
-    for (path, leaf), rows in zip(given, stored, strict=True):
-        if (leaf.shape, row_dtype(leaf, dtype)) != (rows.shape[1:], rows.dtype):
+    check_shapes(stack, params, leading=1)
+    leaves = zip(jax.tree.leaves_with_path(params), jax.tree.leaves(stack), strict=True)
+    for (path, leaf), rows in leaves:
+        if row_dtype(leaf, dtype) != rows.dtype:
             raise ValueError(
-                f"params{jax.tree_util.keystr(path)} has shape {leaf.shape} and, with "
-                f"history_dtype={dtype}, a history in {row_dtype(leaf, dtype)}. But the "
-                f"optimizer's state was made for shape {rows.shape[1:]} and {rows.dtype}."
+                f"With history_dtype={dtype}, params{jax.tree_util.keystr(path)} has a history in "
+                f"{row_dtype(leaf, dtype)}, but the optimizer's state was made for {rows.dtype}."
             )
 
 

@@ -105,6 +105,14 @@ def scale_by_method(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
+def descend(
+    direction: optax.GradientTransformationExtraArgs, learning_rate: optax.ScalarOrSchedule
+) -> optax.GradientTransformationExtraArgs:
+    """A step of `learning_rate` against the direction."""
+    checks.learning_rate(learning_rate)
+    return optax.chain(direction, optax.scale_by_learning_rate(learning_rate))
+
+
 @jax.jit  # Without it, each call outside `jit` would compile the loops anew.
 def _step(
     method: Method, state: QuasiNewtonState, params: Tree, updates: Tree, measured: Tree

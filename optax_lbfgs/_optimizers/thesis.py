@@ -8,7 +8,7 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from optax_lbfgs import _checks as checks
-from optax_lbfgs._engine.transformation import Method, scale_by_method
+from optax_lbfgs._engine.transformation import Method, descend, scale_by_method
 from optax_lbfgs._parts.safeguards import CautiousTest
 from optax_lbfgs._parts.scalar_matrix import ScalarMatrix
 from optax_lbfgs._parts.sources import ConsecutiveSteps, HighestCurvature, SameBatch
@@ -60,7 +60,7 @@ def stochastic_lbfgs(
         max_consecutive_skips=max_consecutive_skips,
         history_dtype=history_dtype,
     )
-    return _descend(direction, learning_rate)
+    return descend(direction, learning_rate)
 
 
 def scale_by_stochastic_lbfgs(
@@ -74,8 +74,8 @@ def scale_by_stochastic_lbfgs(
     history_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`stochastic_lbfgs` without its learning rate and sign: the update is +H m."""
-    checks.integer("update_frequency", update_frequency, 1, checks.MAX_UPDATE_FREQUENCY)
-    checks.momentum(momentum)
+    checks.update_frequency(update_frequency)
+    checks.decay("momentum", momentum)
     source = HighestCurvature(update_frequency)
     test = _cautious_test(cautious_threshold, cosine_threshold)
     method = Method(source, test, ScalarMatrix(), momentum, max_consecutive_skips)
@@ -99,7 +99,7 @@ def cautious_lbfgs(
     """
     test = _cautious_test(cautious_threshold, cosine_threshold)
     method = Method(ConsecutiveSteps(), test, ScalarMatrix(), None, max_consecutive_skips)
-    return _descend(scale_by_method(method, history_size, history_dtype), learning_rate)
+    return descend(scale_by_method(method, history_size, history_dtype), learning_rate)
 
 
 def online_lbfgs(
@@ -131,17 +131,10 @@ def online_lbfgs(
     if convex:
         test = test._replace(threshold=0.0)
     method = Method(SameBatch(), test, ScalarMatrix(), None, max_consecutive_skips)
-    return _descend(scale_by_method(method, history_size, history_dtype), learning_rate)
+    return descend(scale_by_method(method, history_size, history_dtype), learning_rate)
 
 
 def _cautious_test(threshold: ArrayLike, cosine: ArrayLike) -> CautiousTest:
     checks.interval("cautious_threshold", threshold)
     checks.interval("cosine_threshold", cosine, 1)
     return CautiousTest(threshold, cosine)
-
-
-def _descend(
-    direction: optax.GradientTransformationExtraArgs, learning_rate: optax.ScalarOrSchedule
-) -> optax.GradientTransformationExtraArgs:
-    checks.learning_rate(learning_rate)
-    return optax.chain(direction, optax.scale_by_learning_rate(learning_rate))

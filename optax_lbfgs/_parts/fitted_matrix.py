@@ -4,13 +4,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from optax_lbfgs._engine import algebra
+from optax_lbfgs._engine import algebra, kronecker
 from optax_lbfgs._engine.algebra import Tree
 from optax_lbfgs._engine.history import History, Pair
 from optax_lbfgs._engine.matrices import from_layers, matrix_shape, to_layers
-from optax_lbfgs._engine.skips import count_if
-from optax_lbfgs._parts.kronecker import Factors
 from optax_lbfgs._parts.scalar_matrix import ScalarMatrix, ScalarState
 
 DECAY = 0.93
@@ -18,6 +17,13 @@ WARM_UP = 20  # Pairs seen before P leaves the identity.
 _FLOOR = 1e-12  # Relative to the mean square entry, for directions that no pair has touched.
 _LONGEST_AXIS, _LONGEST_VECTOR = 1024, 128  # Longer ones stay unrotated.
 _SHORTEST_PERIOD, _LONGEST_PERIOD = 10, 30
+
+
+class Factors(NamedTuple):
+    """The factors of a matrix's rows and columns."""
+
+    left: kronecker.Factor | None
+    right: kronecker.Factor | None
 
 
 class Block(NamedTuple):
@@ -56,9 +62,8 @@ class FittedMatrix(NamedTuple):
 
     def init(self, params: Tree, history: History) -> FittedState:
         def block(matrix: jax.Array) -> Block:
-            factors = Factors.identity(
-                matrix, _LONGEST_AXIS if _is_matrix(matrix) else _LONGEST_VECTOR
-            )
+            longest = _LONGEST_AXIS if _is_matrix(matrix) else _LONGEST_VECTOR
+            factors = Factors(*kronecker.identity(matrix, longest))
             return Block(factors, *(jnp.zeros(matrix.shape, matrix.real.dtype) for _ in "sy"))
 
         scalar, has_matrix = (
@@ -80,7 +85,7 @@ class FittedMatrix(NamedTuple):
         # With s.y = 1, a long step and a short one teach as much.
         s, y = (to_layers(algebra.scale(pair.sy**-0.5, tree)) for tree in (pair.s, pair.y))
         blocks = [
-            block._replace(factors=block.factors.accumulate(matrix, DECAY))
+            block._replace(factors=Factors(*kronecker.accumulate(block.factors, matrix, DECAY)))
             for block, matrix in zip(state.blocks, y, strict=True)
         ]
         # Not at the first pair: most eigenvectors of so thin a Gram matrix are rounding noise.
@@ -88,7 +93,7 @@ class FittedMatrix(NamedTuple):
         blocks = algebra.when(due, lambda blocks: list(map(_refresh, blocks)), blocks)
 
         def squares(layers: list[jax.Array]) -> list[jax.Array]:
-            return [jnp.abs(b.factors.rotate(m)) ** 2 for b, m in zip(blocks, layers, strict=True)]
+            return [jnp.abs(kronecker.rotate(b.factors, m)) ** 2 for b, m in zip(blocks, layers, strict=True)]
 
         y_squares = squares(y)
         blocks = [
@@ -99,7 +104,7 @@ class FittedMatrix(NamedTuple):
         state = state._replace(
             blocks=blocks,
             floors=DECAY * state.floors + _FLOOR * mean_squares,
-            absorbed=count_if(jnp.asarray(True), state.absorbed),
+            absorbed=optax.safe_increment(state.absorbed),
         )
         return state._replace(scale=1 / algebra.dot(_eigenvalues(state, True), y_squares, pair.sy))
 
@@ -111,7 +116,8 @@ class FittedMatrix(NamedTuple):
             return ScalarMatrix().apply(scalar, history, vector, yv, weights)
 
         def precondition(layer: jax.Array, block: Block, values: jax.Array) -> jax.Array:
-            return block.factors.unrotate(block.factors.rotate(layer) * values.astype(layer.dtype))
+            rotated = kronecker.rotate(block.factors, layer)
+            return kronecker.unrotate(block.factors, rotated * values.astype(layer.dtype))
 
         q = history.add_y(vector, -weights)
         values = algebra.scale(state.scale, _eigenvalues(state, jnp.any(history.rho > 0)))
@@ -126,8 +132,9 @@ def _refresh_period(blocks: list[Block]) -> int:
 
 
 def _refresh(block: Block) -> Block:
-    factors, squares = block.factors.refresh(block.s_squares, block.y_squares)
-    return Block(factors, *squares)
+    old, squares = block.factors, (block.s_squares, block.y_squares)
+    new = Factors(*kronecker.rebase(old, kronecker.eigenvectors))
+    return Block(new, *(kronecker.carry_variance(old, new, x) for x in squares))
 
 
 def _eigenvalues(state: FittedState, has_pairs: jax.Array | bool) -> list[jax.Array]:

@@ -9,7 +9,7 @@ import optax
 from optax_lbfgs._engine import algebra
 from optax_lbfgs._engine.algebra import Tree
 from optax_lbfgs._engine.call import Call, trainable
-from optax_lbfgs._engine.skips import count_if
+from optax_lbfgs._engine.matrices import refuse_split_leaves
 from optax_lbfgs._search.line import Evaluation, search_line
 
 
@@ -141,12 +141,12 @@ def searched(
         updates: Tree, state: LineSearchState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, LineSearchState]:
         call = Call(updates, params, extra_args)
-        _refuse_split_leaves(call.params, state.count)
+        refuse_split_leaves(call.params, state.count)
         if search is None or not jax.tree.leaves(call.params):
             step, state = propose(call, call.updates, call.updates, state, jnp.asarray(False))
         else:
             step, state = descend(call, search, state)
-        count = count_if(jnp.asarray(True), state.count)
+        count = optax.safe_increment(state.count)
         state = state._replace(count=count, rate=rate.update(None, state.rate)[1])
         return call.restore(step, updates), state
 
@@ -167,15 +167,6 @@ def _init_search(search: optax.GradientTransformation, params: Tree, zero: jax.A
     )
     gradient = None if state.grad is None else algebra.zeros(jax.tree.map(jnp.asarray, params))
     return state._replace(grad=gradient)
-
-
-def _refuse_split_leaves(params: Tree, scalar: jax.Array) -> None:
-    separate = jax.typeof(scalar).manual_axis_type.varying
-    if any(jax.typeof(x).manual_axis_type.varying - separate for x in jax.tree.leaves(params)):
-        raise ValueError(
-            "optax's line searches cannot sum over parameters that shard_map has split. "
-            "Call update outside shard_map, with automatic or explicit sharding."
-        )
 
 
 def _scalar(value: Any, like: jax.Array) -> jax.Array:

@@ -1,0 +1,124 @@
+"""Shampoo with Adam grafting, by the rules of Meta's Distributed Shampoo."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from optax_lbfgs import _checks as checks
+from optax_lbfgs._engine import algebra, kronecker
+from optax_lbfgs._engine.kronecker import Axes, Factor
+from optax_lbfgs._engine.matrices import as_leaf, whole
+from optax_lbfgs._preconditioners.transformation import Leaf, Tick
+
+# The factors of a leaf's blocks, nested one list deep for each axis of its folded shape.
+Grid = Any
+
+
+class Shampoo(NamedTuple):
+    """Each block of a leaf takes Shampoo's direction with the length of Adam's step."""
+
+    b1: ArrayLike
+    b2: ArrayLike
+    eps: ArrayLike
+    matrix_eps: ArrayLike
+    update_frequency: int
+    max_preconditioner_dim: int
+    fold: bool
+
+    def factors(self, leaf: jax.Array) -> Grid:
+        longest = checks.static("max_preconditioner_dim", self.max_preconditioner_dim)
+        shape = _folded(leaf.shape, longest if checks.static("fold", self.fold) else 1)
+
+        def grid(sizes: tuple[int, ...]) -> Grid:
+            if len(sizes) == len(shape):
+                return kronecker.identity(jax.ShapeDtypeStruct(sizes, leaf.dtype), longest)
+            length = shape[len(sizes)]
+            return [grid((*sizes, min(longest, length - i))) for i in range(0, length, longest)]
+
+        return grid(())
+
+    def step(
+        self, leaves: list[Leaf], gradients: list[jax.Array], tick: Tick
+    ) -> tuple[list[jax.Array], list[Leaf]]:
+        leaves = [self._absorb(*row, tick) for row in zip(leaves, gradients, strict=True)]
+        grids = algebra.when(
+            tick.every(self.update_frequency),
+            lambda grids: [self._take_roots(grid, tick) for grid in grids],
+            [leaf.factors for leaf in leaves],
+        )
+        leaves = [leaf._replace(factors=grid) for leaf, grid in zip(leaves, grids, strict=True)]
+        return [self._direction(leaf, tick) for leaf in leaves], leaves
+
+    @jax.jit  # Leaves of one shape are traced once.
+    def _absorb(self, leaf: Leaf, g: jax.Array, tick: Tick) -> Leaf:
+        b1, b2 = tick.decay(self.b1, g), tick.decay(self.b2, g)
+        blocks = _split(algebra.scale(jnp.sqrt(1 - b2), whole(g)), leaf.factors)
+        return Leaf(
+            algebra.blend(b1, leaf.mean, g),
+            algebra.blend(b2, leaf.variance, jnp.abs(g) ** 2),
+            _map(lambda axes: kronecker.accumulate(axes, next(blocks), b2), leaf.factors),
+        )
+
+    @jax.jit
+    def _take_roots(self, grid: Grid, tick: Tick) -> Grid:
+        def root(factor: Factor, order: int) -> jax.Array:
+            values, vectors = jnp.linalg.eigh(factor.gram)
+            eps = algebra.setting(self.matrix_eps, values)
+            values /= 1 - algebra.setting(self.b2, values) ** tick.steps.astype(values.dtype)
+            values = (values - jnp.minimum(values[0], 0) + eps) ** (-0.5 / order)
+            return algebra.matmul(vectors * values.astype(vectors.dtype)[None], vectors.conj().T)
+
+        return _map(lambda axes: kronecker.rebase(axes, lambda f: root(f, len(axes))), grid)
+
+    @jax.jit
+    def _direction(self, leaf: Leaf, tick: Tick) -> jax.Array:
+        b1, b2, eps = (algebra.setting(x, leaf.variance) for x in (self.b1, self.b2, self.eps))
+        t = tick.steps.astype(b1.dtype)
+        mean = algebra.scale(1 / (1 - b1**t), leaf.mean)
+        adam = mean / (jnp.sqrt(leaf.variance / (1 - b2**t)) + eps).astype(mean.dtype)
+        started = tick.steps >= jnp.asarray(self.update_frequency).astype(tick.steps.dtype)
+        blocks = zip(*(_split(whole(x), leaf.factors) for x in (mean, adam)), strict=True)
+
+        def graft(axes: Axes) -> jax.Array:
+            mean, adam = next(blocks)
+            direction = kronecker.rotate(axes, mean)
+            ratio = jnp.linalg.vector_norm(adam) / (jnp.linalg.vector_norm(direction) + 1e-16)
+            return jnp.where(started, algebra.scale(ratio, direction), adam)
+
+        return as_leaf(jnp.block(_map(graft, leaf.factors)), adam)
+
+
+def _folded(shape: tuple[int, ...], longest: int) -> list[int]:
+    """Drops axes of one and, from the last, joins neighbours while their product fits."""
+    sizes = [1]
+    for size in reversed(shape):
+        if 1 in (size, sizes[0]) or size * sizes[0] <= longest:
+            sizes[0] *= size
+        else:
+            sizes.insert(0, size)
+    return sizes
+
+
+def _map(function: Callable[[Axes], Any], grid: Grid) -> Any:
+    return jax.tree.map(function, grid, is_leaf=lambda node: not isinstance(node, list))
+
+
+def _split(tensor: jax.Array, grid: Grid) -> Iterator[jax.Array]:
+    """The tensor's blocks, in the order of `_map`. Their sizes are read from the factors."""
+
+    def corner(grid: Grid) -> Axes:
+        return corner(grid[0]) if isinstance(grid, list) else grid
+
+    edges = []
+    while isinstance(grid, list):
+        factors = [corner(part)[len(edges)] for part in grid]
+        sizes = [len(factor.gram) if factor else 1 for factor in factors]
+        edges.append([0, *itertools.accumulate(sizes)])
+        grid = grid[0]
+    tensor = tensor.reshape([ends[-1] for ends in edges])
+    pieces = ([slice(*ends) for ends in itertools.pairwise(axis)] for axis in edges)
+    return (tensor[index] for index in itertools.product(*pieces))
