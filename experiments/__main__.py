@@ -1,14 +1,22 @@
 """The command line: `python -m experiments COMMAND`."""
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from experiments.commands import benchmark, classical, race, train
 from experiments.errors import UserError
 
-COMMANDS = {"train": train, "race": race, "classical": classical, "benchmark": benchmark}
+# Each is a module of `experiments.commands`, and only the one that runs is imported.
+COMMANDS = {
+    "train": "train a workload with one or more optimizers",
+    "grid": "search learning rates and update frequencies",
+    "reproduce": "rerun the thesis's tables and figure",
+    "race": "race line-search optimizers on PINNs and fits",
+    "classical": "time lbfgs on classical test functions",
+    "benchmark": "time one optimizer step",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -18,13 +26,18 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command. Returns 0, or 1 if a run diverged, or 2 for bad input."""
+    argv = sys.argv[1:] if argv is None else argv
     parser = _Parser(prog="python -m experiments")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in COMMANDS.items():
-        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     try:
+        for name, summary in COMMANDS.items():
+            command = commands.add_parser(name, help=summary)
+            if name in argv[:1]:
+                module = importlib.import_module(f"experiments.commands.{name.replace('-', '_')}")
+                command.description = module.__doc__
+                module.configure(command)
         arguments = parser.parse_args(argv)
-        return COMMANDS[arguments.command].run(arguments)
+        return module.run(arguments)
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

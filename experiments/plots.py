@@ -4,44 +4,29 @@ import itertools
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 
-from experiments.fits.race import Heat, budget
-from experiments.training import Run
+from experiments.training.records import Curve
+
+_AXES = {"steps": "steps", "passes": "passes over the data", "seconds": "seconds, without compiling"}
 
 
 def unused_path(folder: Path, stem: str) -> Path:
-    """The first of stem-1.png, stem-2.png, ... that would overwrite nothing."""
-    paths = (folder / f"{stem}-{number}.png" for number in itertools.count(1))
-    return next(path for path in paths if not path.exists())
+    """The first of stem-1.png, stem-2.png, ... that would overwrite nothing, with any suffix."""
+    folder.mkdir(parents=True, exist_ok=True)
+    stems = (f"{stem}-{number}" for number in itertools.count(1))
+    return next(folder / f"{stem}.png" for stem in stems if not any(folder.glob(f"{stem}.*")))
 
 
-def plot_curves(runs: Mapping[str, Run], title: str, path: Path) -> None:
-    """Draws the objective against steps and against seconds."""
+def plot_curves(curves: Mapping[str, Curve], title: str, path: Path, first: str = "steps") -> None:
+    """Draws the objective against `first`, "steps" or "passes", and against seconds."""
     figure = Figure(figsize=(10, 4), layout="constrained")
-    by_step, by_time = figure.subplots(1, 2, sharey=True)
-    for name, run in runs.items():
-        by_step.semilogy(run.steps, run.objectives, label=name)
-        by_time.semilogy(run.seconds, run.objectives)
-    by_step.set(xlabel="steps", ylabel="training objective")
-    by_time.set(xlabel="seconds, without compiling")
-    by_step.legend()
+    for axes, field in zip(figure.subplots(1, 2, sharey=True), (first, "seconds"), strict=True):
+        for name, curve in curves.items():
+            axes.semilogy(getattr(curve, field), np.array(curve.objectives, float), label=name)
+        axes.set(xlabel=_AXES[field])
+    figure.axes[0].set(ylabel="training objective")
+    figure.axes[0].legend()
     figure.suptitle(title)
-    figure.savefig(path, dpi=120)
-
-
-def plot_race(heats: Mapping[str, Heat], title: str, path: Path) -> None:
-    """Draws error against seconds, with a panel for each workload."""
-    columns = min(3, len(heats))
-    rows = -(-len(heats) // columns)
-    figure = Figure(figsize=(max(7, 3.6 * columns), 3 * rows + 0.7), layout="constrained")
-    for index, (workload, heat) in enumerate(heats.items()):
-        axes = figure.add_subplot(rows, columns, index + 1)
-        for name, curve in heat.items():
-            axes.semilogy(curve.seconds, curve.errors, label=name, lw=2.5 if name == "lbfgs" else 1)
-        axes.set(title=workload, xlabel="seconds", ylabel="error", xlim=(0, budget(heat)))
-    figure.legend(
-        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=min(7, 2 + 2 * columns)
-    )
-    figure.suptitle(title)
-    figure.savefig(path, dpi=90)
+    figure.savefig(path, dpi=100)

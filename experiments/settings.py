@@ -1,25 +1,53 @@
-"""Each optimizer's default settings on each workload. docs/experiments.md gives their source."""
+"""Each optimizer's settings on each workload. docs/experiments.md gives their source."""
 
+from collections.abc import Mapping, Sequence
+from inspect import signature
 from typing import Any
 
-DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
+from experiments.errors import UserError
+from experiments.optimizers import OPTIMIZERS
+from experiments.thesis import published
+from experiments.training.records import Plan
+
+# These losses soon get small, and the threshold has their units.
+_SHORT_WINDOW = {"update_frequency": 25, "cautious_threshold": 1e-3}
+
+# What differs from an optimizer's own defaults and its usual rate.
+_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = published.SETTINGS | {
     "lin-digits": {
-        # This loss soon gets small, and the threshold has its units.
-        "stochastic_lbfgs": {
-            "learning_rate": 1.0,
-            "update_frequency": 25,
-            "cautious_threshold": 1e-3,
-        },
+        "stochastic_lbfgs": {"learning_rate": 1.0} | _SHORT_WINDOW,
         "cautious_lbfgs": {"learning_rate": 0.3},
         "online_lbfgs": {"learning_rate": 0.3},
         "sgdm": {"learning_rate": 10.0},
         "adam": {"learning_rate": 0.3},
     },
-    "lin-mnist": {
-        "stochastic_lbfgs": {"learning_rate": 1.0, "update_frequency": 500},
-        "cautious_lbfgs": {"learning_rate": 0.1},
-        "online_lbfgs": {"learning_rate": 1.0, "convex": True},
-        "sgdm": {"learning_rate": 5.0},
-        "adam": {"learning_rate": 0.05},
-    },
+    "mlp-digits": {"stochastic_lbfgs": _SHORT_WINDOW},
 }
+
+
+def plans(
+    workload: str,
+    names: Sequence[str],
+    changes: Mapping[str, Any],
+    steps: int,
+    batch_size: int,
+    seed: int,
+) -> list[Plan]:
+    """A plan for each optimizer, with those changes that it has a setting for.
+
+    A change of None is none, and `learning_rate` may be a list.
+    """
+    known = {name: signature(OPTIMIZERS[name].factory).parameters for name in names}
+    changes = {key: value for key, value in changes.items() if value is not None}
+    for key in changes:
+        if not any(key in keys for keys in known.values()):
+            raise UserError(f"{key} is no setting of {' or '.join(names)}: leave it out.")
+
+    def plan(name: str) -> Plan:
+        options = _DEFAULTS.get(workload, {}).get(name, {})
+        options = options | {key: changes[key] for key in changes if key in known[name]}
+        rate = options.pop("learning_rate", OPTIMIZERS[name].rate)
+        rates = rate if isinstance(rate, list) else [rate]
+        return Plan(name, rates, options, steps, batch_size, seed)
+
+    return list(map(plan, names))

@@ -1,8 +1,16 @@
 """Argument types that the commands share."""
 
 import argparse
+import contextlib
+import json
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+import jax
+
+from experiments.errors import UserError
+from experiments.workloads import Problem
 
 
 def integer(low: int, high: int = 2**31 - 1) -> Callable[[str], int]:
@@ -16,8 +24,51 @@ def integer(low: int, high: int = 2**31 - 1) -> Callable[[str], int]:
     return whole_number
 
 
+def assignment(text: str) -> tuple[str, Any]:
+    """The type of NAME=VALUE, where VALUE is a number, true, false or a word."""
+    name, equals, value = text.partition("=")
+    if not (name and equals and value):
+        raise argparse.ArgumentTypeError(f"must be NAME=VALUE, got {text}")
+    for parse in (int, float, json.loads):
+        with contextlib.suppress(ValueError):
+            return name, parse(value.lower())
+    return name, value
+
+
+def add_training(parser: argparse.ArgumentParser) -> None:
+    """Adds what every command that trains on mini-batches takes."""
+    parser.add_argument("--steps", type=integer(1), help="default: the workload's")
+    parser.add_argument("--batch-size", type=integer(1), help="default: the workload's")
+    parser.add_argument("--seed", type=integer(0), default=0)
+    parser.add_argument("--devices", type=integer(1), help="default: all that JAX sees")
+    add_data_dir(parser)
+    add_output_dir(parser)
+
+
+def budget(arguments: argparse.Namespace, problem: Problem) -> tuple[int, int]:
+    """The steps and the batch size."""
+    usual = min(problem.workload.batch_size, problem.size)
+    return arguments.steps or problem.workload.steps, arguments.batch_size or usual
+
+
+def devices(arguments: argparse.Namespace) -> int:
+    """How many devices to use."""
+    if (arguments.devices or 0) > jax.device_count():
+        raise UserError(f"JAX sees {jax.device_count()} devices: lower --devices.")
+    return arguments.devices or jax.device_count()
+
+
+def add_data_dir(parser: argparse.ArgumentParser) -> None:
+    """Adds the place of the data."""
+    parser.add_argument(
+        "--data-dir",
+        type=Path,
+        help="a folder or file with the data (default: the folder of tensorflow-datasets)",
+    )
+
+
 def add_output_dir(parser: argparse.ArgumentParser) -> None:
-    """Adds the folder for plots."""
+    """Adds the folder for plots and runs."""
     parser.add_argument("--output-dir", type=Path, default=Path("runs"), help="default: runs")
 
 

@@ -14,6 +14,7 @@ from experiments.commands.options import add_output_dir, add_precision, integer
 from experiments.errors import UserError
 from experiments.fits import race
 from experiments.fits.contestants import CONTESTANTS, MARKS
+from experiments.fits.plot import plot_race
 from experiments.fits.workloads import FITS
 
 
@@ -63,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     precision = "float32" if arguments.float32 else "float64"
     path = plots.unused_path(arguments.output_dir, f"race-{precision}")
-    plots.plot_race({key: heats[0] for key, heats in results.items()}, f"Seed 0, {precision}", path)
+    plot_race({key: heats[0] for key, heats in results.items()}, f"Seed 0, {precision}", path)
     curves = {
         key: [{name: curve._asdict() for name, curve in heat.items()} for heat in heats]
         for key, heats in results.items()

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from experiments import data
+from experiments.data import bundled
 from experiments.fits import solutions
-from experiments.models import Perceptron
+from experiments.models.dense import Perceptron
 
 Field = Callable[[jax.Array], jax.Array]
 
@@ -160,8 +160,8 @@ def regression(width: int = 32) -> Fit:
 
 def _digits_fit(widths: tuple[int, ...], loss: Callable[..., jax.Array], decay: float) -> Fit:
     """Trains on 1,500 digits. The error is the loss, without weight decay, on the other 297."""
-    digits, network = data.digits(None), _network(*widths)
-    examples = jnp.asarray(digits.images / 16), jnp.asarray(digits.labels)
+    digits, network = bundled.digits(None).training, _network(*widths)
+    examples = jnp.asarray(digits[0] / 16), jnp.asarray(digits[1])
     training = tuple(x[:1500] for x in examples)
 
     def mean_loss(params: Any, examples: Any) -> jax.Array:

@@ -1,0 +1,1 @@
+"""Data sets, as NumPy arrays. Nothing is downloaded, and nothing is unpickled."""

@@ -1,0 +1,25 @@
+"""The plot of a race."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from experiments.fits.race import Heat, budget
+
+
+def plot_race(heats: Mapping[str, Heat], title: str, path: Path) -> None:
+    """Draws error against seconds, with a panel for each workload."""
+    columns = min(3, len(heats))
+    rows = -(-len(heats) // columns)
+    figure = Figure(figsize=(max(7, 3.6 * columns), 3 * rows + 0.7), layout="constrained")
+    for index, (workload, heat) in enumerate(heats.items()):
+        axes = figure.add_subplot(rows, columns, index + 1)
+        for name, curve in heat.items():
+            axes.semilogy(curve.seconds, curve.errors, label=name, lw=2.5 if name == "lbfgs" else 1)
+        axes.set(title=workload, xlabel="seconds", ylabel="error", xlim=(0, budget(heat)))
+    figure.legend(
+        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=min(7, 2 + 2 * columns)
+    )
+    figure.suptitle(title)
+    figure.savefig(path, dpi=90)

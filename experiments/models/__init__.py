@@ -1,0 +1,1 @@
+"""Flax models. Those for mini-batch training are called as `model(inputs, training)`."""

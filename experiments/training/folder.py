@@ -1,0 +1,123 @@
+"""A run's folder. docs/experiments.md describes its files."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import platform
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import filelock
+import jax
+import orbax.checkpoint as ocp
+
+from experiments.errors import UserError
+from experiments.training.records import Outcome, Plan
+from experiments.workloads import Problem
+
+FORMAT = 1
+_LOCK, _DRAFT = "lock", "draft"
+
+
+def settings_of(problem: Problem, plan: Plan) -> dict[str, Any]:
+    """All that decides a run's result, apart from the code and the machine."""
+    data = {"data": problem.data.fingerprint(), "subset": problem.data.is_subset}
+    return {"format": FORMAT, "workload": problem.name, **data, **dataclasses.asdict(plan)}
+
+
+def name_of(settings: dict[str, Any]) -> str:
+    """A folder's name that only these settings get."""
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+    return f"{settings['workload']}-{settings['optimizer']}-{digest[:10]}"
+
+
+class RunFolder:
+    """Each file appears whole or not at all, so a run may be killed at any moment."""
+
+    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
+        self.path, self.settings = path.expanduser().absolute(), settings
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Holds the folder, which must be new or have the same settings."""
+        self._check()
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
+        except filelock.Timeout as error:
+            raise UserError(f"another process is training in {self.path}.") from error
+        with lock:
+            if not self._check():
+                self._write("settings.json", self.settings)
+            yield
+
+    def finished(self) -> Outcome | None:
+        """The outcome of a run that has ended."""
+        stored = self._read("result.json")
+        return stored and Outcome.of(stored)
+
+    def resume(self, fresh: Any, devices: int) -> tuple[Any, Outcome] | None:
+        """Notes the machine, and gives the last checkpoint in the form of `fresh`."""
+        packages = ("jax", "jaxlib", "optax", "flax", "orbax-checkpoint", "numpy")
+        machine = {
+            "versions": {"python": platform.python_version()}
+            | {name: metadata.version(name) for name in packages},
+            "platform": platform.platform(),
+            "processors": os.cpu_count(),
+            "devices": [device.device_kind for device in jax.devices()[:devices]],
+        }
+        self._write("machines.json", [*(self._read("machines.json") or []), machine])
+        with self._manager() as manager:
+            if (step := manager.latest_step()) is None:
+                return None
+            parts = {"carry": ocp.args.StandardRestore(fresh), "outcome": ocp.args.JsonRestore()}
+            saved = manager.restore(step, args=ocp.args.Composite(**parts))
+        return saved["carry"], Outcome.of(saved["outcome"])
+
+    def save(self, carry: Any, outcome: Outcome) -> None:
+        """Replaces the checkpoint."""
+        parts = ocp.args.Composite(
+            carry=ocp.args.StandardSave(carry),
+            outcome=ocp.args.JsonSave(dataclasses.asdict(outcome)),
+        )
+        with self._manager() as manager:
+            manager.save(outcome.done, args=parts)
+
+    def finish(self, outcome: Outcome) -> None:
+        """Marks the run as ended."""
+        self._write("result.json", dataclasses.asdict(outcome))
+
+    def _manager(self) -> contextlib.closing[ocp.CheckpointManager]:
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=1, cleanup_tmp_directories=True, enable_async_checkpointing=False
+        )
+        return contextlib.closing(ocp.CheckpointManager(self.path / "checkpoints", options=options))
+
+    def _check(self) -> bool:
+        """Whether the folder already holds this run."""
+        stored = self._read("settings.json")
+        if stored is None:
+            if any(path.name not in (_LOCK, _DRAFT) for path in self.path.glob("*")):
+                raise UserError(f"{self.path} holds other files: choose an empty folder.")
+            return False
+        if not isinstance(stored, dict) or stored != self.settings:
+            old = stored if isinstance(stored, dict) else {}
+            changes = (f"{k} {old.get(k)}, not {v}" for k, v in self.settings.items() if old.get(k) != v)
+            raise UserError(f"{self.path} holds a run with {'; '.join(changes)}: choose another.")
+        return True
+
+    def _read(self, name: str) -> Any:
+        try:
+            return json.loads((self.path / name).read_bytes())
+        except FileNotFoundError:
+            return None
+        except ValueError as error:
+            raise UserError(f"{self.path / name} is damaged: {error}.") from error
+
+    def _write(self, name: str, content: Any) -> None:
+        (self.path / _DRAFT).write_text(json.dumps(content, indent=1), "utf-8")
+        (self.path / _DRAFT).replace(self.path / name)

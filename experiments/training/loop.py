@@ -1,0 +1,102 @@
+"""The loop over stretches of steps: it evaluates, saves, resumes and stops."""
+
+import math
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+import optax_lbfgs
+from experiments import optimizers
+from experiments.training import folder as folders
+from experiments.training.batches import MOST_STEPS, BatchStepper
+from experiments.training.records import Curve, Outcome, Plan
+from experiments.training.scores import scores
+from experiments.workloads import Problem
+
+CHECKPOINT_SECONDS = 30.0  # Or a hundred times what the last checkpoint took, if that is more.
+_CURVE_POINTS = 50
+_COUNTS = ("pairs_accepted", "pairs_rejected", "steps_skipped")
+
+
+def train(
+    problem: Problem, plan: Plan, root: Path, devices: int, path: Path | None = None
+) -> Outcome:
+    """Carries out a plan in the folder `path`, or else in one of its own under `root`.
+
+    An unfinished run goes on from its checkpoint, and a finished one is only read.
+    """
+    settings = folders.settings_of(problem, plan)
+    folder = folders.RunFolder(path or root / folders.name_of(settings), settings)
+    optimizers.check(problem, plan)
+    with folder.claimed():
+        if outcome := folder.finished():
+            print(f"{plan.optimizer} has already finished in {folder.path}.", file=sys.stderr)
+            return outcome
+        outcome = _run(problem, plan, folder, devices)
+        folder.finish(outcome)
+        return outcome
+
+
+def _run(problem: Problem, plan: Plan, folder: folders.RunFolder, devices: int) -> Outcome:
+    began = time.perf_counter()
+    stretch = min(math.ceil(plan.steps / _CURVE_POINTS), MOST_STEPS)
+    stepper = BatchStepper(problem, plan, devices, stretch)
+    carry, outcome = stepper.init(plan), Outcome([Curve() for _ in plan.rates])
+
+    def note() -> None:
+        steps, passes = stepper.progress(carry, plan, outcome.done)
+        seconds = outcome.step_seconds / len(plan.rates)
+        for run, curve in enumerate(outcome.curves):
+            if problem.workload.is_random:
+                objective = carry.recent[run]
+            else:
+                objective = scores(problem, *_model(carry, run), stepper.examples)["loss"]
+            curve.add(steps, seconds, passes, float(objective))
+
+    if saved := folder.resume(carry, devices):
+        carry, outcome = saved
+    elif not problem.workload.is_random:
+        note()
+    clock = time.perf_counter()
+    outcome.compile_seconds, save_at = clock - began, clock + CHECKPOINT_SECONDS
+
+    def lap() -> float:
+        nonlocal clock
+        clock, before = time.perf_counter(), clock
+        return clock - before
+
+    with tqdm(total=plan.steps, initial=outcome.done, desc=plan.optimizer, unit="step") as bar:
+        while outcome.done < plan.steps and not all(c.diverged for c in outcome.curves):
+            if clock >= save_at:
+                folder.save(carry, outcome)
+                save_at = clock + max(CHECKPOINT_SECONDS, 100 * (time.perf_counter() - clock))
+            count = min(stretch, plan.steps - outcome.done)
+            inputs = stepper.inputs(plan, outcome.done, count)
+            outcome.other_seconds += lap()
+            carry = jax.block_until_ready(stepper.advance(carry, inputs))
+            outcome.step_seconds += lap()
+            outcome.done += count
+            note()
+            bar.set_postfix(objective=f"{min(c.final for c in outcome.curves):.4g}", refresh=False)
+            bar.update(count)
+    folder.save(carry, outcome)
+    outcome.other_seconds += lap()
+
+    for run, curve in enumerate(outcome.curves):
+        if problem.data.held_out and not curve.diverged:
+            held_out = scores(problem, *_model(carry, run), problem.data.held_out)
+            curve.held_out = {k: float(v) for k, v in held_out.items() if np.isfinite(v)}
+        if optimizers.OPTIMIZERS[plan.optimizer].has_pairs:
+            report = optax_lbfgs.diagnostics(carry.state)
+            curve.counts = {name: int(np.ravel(getattr(report, name))[run]) for name in _COUNTS}
+    return outcome
+
+
+@jax.jit
+def _model(carry: Any, run: int) -> tuple[Any, Any]:
+    return jax.tree.map(lambda x: x[run], (carry.params, carry.statistics))
