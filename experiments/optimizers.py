@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Callable
+from inspect import signature
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
 import optax_lbfgs
 from experiments.errors import UserError
+from experiments.kfac import kfac
 from experiments.training.records import Plan
 from experiments.workloads import Problem
 
@@ -40,42 +43,95 @@ def sgdm(learning_rate: optax.Schedule, momentum: float = 0.9) -> optax.Gradient
     return optax.chain(average, optax.scale_by_learning_rate(learning_rate))
 
 
+def heavy_ball(learning_rate: optax.Schedule, momentum: float = 0.9) -> optax.GradientTransformation:
+    """Polyak's method."""
+    return optax.sgd(learning_rate, momentum)
+
+
+def nesterov(learning_rate: optax.Schedule, momentum: float = 0.9) -> optax.GradientTransformation:
+    """Nesterov's method."""
+    return optax.sgd(learning_rate, momentum, nesterov=True)
+
+
+def muon(learning_rate: optax.Schedule, beta: float = 0.95) -> optax.GradientTransformation:
+    """optax's Muon on every kernel, scaled to share one rate with the Adam of the other leaves."""
+
+    def axes(leaf: jax.Array) -> Any:
+        rows = tuple(range(leaf.ndim - 1))
+        return optax.contrib.MuonDimensionNumbers(rows, leaf.ndim - 1) if rows else None
+
+    return optax.contrib.muon(
+        learning_rate,
+        beta=beta,
+        muon_weight_dimension_numbers=lambda params: jax.tree.map(axes, params),
+        consistent_rms=0.2,
+    )
+
+
 class Optimizer(NamedTuple):
     """An entry of the table.
 
     Attributes:
-        factory: Takes a learning rate, and then the plan's options.
-        rate: A learning rate to start from.
+        factory: Takes a learning rate, if it has one, and then the plan's options.
+        rate: A learning rate to start from, or None if it has none.
         has_pairs: Whether `optax_lbfgs.diagnostics` has pairs to report.
-        gradients: What a step evaluates, in gradients of one batch.
+        gradients: What a step evaluates, in batches. None if it runs through `minimize`, which
+            counts for itself.
     """
 
     factory: Callable[..., Any]
     rate: float | None
     has_pairs: bool = False
-    gradients: float = 1
+    gradients: float | None = 1
 
 
 OPTIMIZERS = {
     "stochastic_lbfgs": Optimizer(optax_lbfgs.stochastic_lbfgs, 0.5, True),
     "cautious_lbfgs": Optimizer(optax_lbfgs.cautious_lbfgs, 0.1, True),
     "online_lbfgs": Optimizer(optax_lbfgs.online_lbfgs, 0.1, True, 2),
+    "sqn": Optimizer(optax_lbfgs.sqn, 0.03, True),
+    "momentum_lbfgs": Optimizer(optax_lbfgs.momentum_lbfgs, 0.03, True),
     "shampoo": Optimizer(optax_lbfgs.shampoo, 0.003),
     "soap": Optimizer(optax_lbfgs.soap, 0.003),
+    "svrg_lbfgs": Optimizer(optax_lbfgs.svrg_lbfgs, 0.01, True, None),
+    "progressive_sgd": Optimizer(optax_lbfgs.progressive_sgd, 0.3, False, None),
+    "progressive_lbfgs": Optimizer(optax_lbfgs.progressive_lbfgs, None, True, None),
+    "newton_cg": Optimizer(optax_lbfgs.newton_cg, None, False, None),
+    "lbfgs": Optimizer(optax_lbfgs.lbfgs, None, True, None),
+    "bfgs": Optimizer(optax_lbfgs.bfgs, None, True, None),
+    "nonlinear_cg": Optimizer(optax_lbfgs.nonlinear_cg, None, False, None),
+    "sgd": Optimizer(optax.sgd, 0.3),
     "sgdm": Optimizer(sgdm, 0.3),
+    "heavy_ball": Optimizer(heavy_ball, 0.03),
+    "nesterov": Optimizer(nesterov, 0.03),
+    "adagrad": Optimizer(optax.adagrad, 0.3),
     "adam": Optimizer(optax.adam, 0.003),
+    "adamw": Optimizer(optax.adamw, 0.003),
+    "muon": Optimizer(muon, 0.01),
+    "kfac": Optimizer(kfac, 0.03),
 }
 
 
-def build(problem: Problem, plan: Plan, rate: ArrayLike, steps: ArrayLike) -> Any:
-    """The plan's optimizer, with a cosine schedule. The option `warm_up` is the schedule's."""
-    options = dict(plan.options)
+def build(problem: Problem, plan: Plan, rate: Any, steps: ArrayLike) -> Any:
+    """The plan's optimizer. A transformation's rate follows the cosine schedule, whose
+    `warm_up` is one of the options; that of any other method is constant."""
+    entry, options = OPTIMIZERS[plan.optimizer], dict(plan.options)
+    if entry.gradients is None:
+        return entry.factory(**options) if rate is None else entry.factory(rate, **options)
+    if entry.factory is kfac:
+        options |= {"problem": problem, "batch_size": plan.batch_size}
     schedule = cosine_schedule(rate, steps, options.pop("warm_up", 0.0))
-    return optax.with_extra_args_support(OPTIMIZERS[plan.optimizer].factory(schedule, **options))
+    return optax.with_extra_args_support(entry.factory(schedule, **options))
 
 
 def gradients_per_step(plan: Plan) -> float:
-    return OPTIMIZERS[plan.optimizer].gradients
+    """What a step of a transformation evaluates, in batches."""
+    entry = OPTIMIZERS[plan.optimizer]
+    if plan.optimizer not in ("sqn", "kfac"):
+        return entry.gradients or 0
+    usual = signature(entry.factory).parameters["update_frequency"].default
+    period = plan.options.get("update_frequency", usual)
+    return 1 + 1 / (period if plan.optimizer == "sqn" else max(1, period // 5))
 
 
 def check(problem: Problem, plan: Plan) -> None:
@@ -88,7 +144,13 @@ def check(problem: Problem, plan: Plan) -> None:
             f"a batch of {plan.batch_size:,} is larger than the {problem.size:,} examples: "
             "lower --batch-size."
         )
+    is_solver = OPTIMIZERS[plan.optimizer].gradients is None
+    if is_solver and problem.workload.is_random:
+        raise UserError(
+            f"{plan.optimizer} needs a loss that is a fixed mean over the examples, but "
+            f"{problem.name} has augmentation and batch norm: choose a mini-batch optimizer."
+        )
     try:
-        build(problem, plan, 1.0, plan.steps)
+        build(problem, plan, plan.rates[0], plan.steps)
     except ValueError as error:
         raise UserError(str(error)) from error

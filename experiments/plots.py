@@ -9,7 +9,11 @@ from matplotlib.figure import Figure
 
 from experiments.training.records import Curve
 
-_AXES = {"steps": "steps", "passes": "passes over the data", "seconds": "seconds, without compiling"}
+_AXES = {
+    "steps": "steps",
+    "passes": "passes over the data",
+    "seconds": "seconds, without compiling",
+}
 
 
 def unused_path(folder: Path, stem: str) -> Path:

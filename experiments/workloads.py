@@ -66,7 +66,9 @@ class Problem:
 
     def init(self, key: jax.Array) -> tuple[Any, Any]:
         """Parameters and statistics."""
-        variables = self.model.init(key, self._encode(jnp.asarray(self.data.training[0][:1])), False)
+        variables = self.model.init(
+            key, self._encode(jnp.asarray(self.data.training[0][:1])), False
+        )
         return variables["params"], variables.get("batch_stats", {})
 
     def predict(

@@ -1,8 +1,16 @@
 """Quasi-Newton optimizers for JAX, as pure, jittable Optax transformations."""
 
+from optax_lbfgs import parts
 from optax_lbfgs._diagnostics import Diagnostics, diagnostics
+from optax_lbfgs._optimizers.averaged import momentum_lbfgs, sqn
 from optax_lbfgs._optimizers.kronecker import shampoo, soap
-from optax_lbfgs._optimizers.line_search import bfgs, lbfgs
+from optax_lbfgs._optimizers.line_search import bfgs, lbfgs, nonlinear_cg
+from optax_lbfgs._optimizers.sampling import (
+    newton_cg,
+    progressive_lbfgs,
+    progressive_sgd,
+    svrg_lbfgs,
+)
 from optax_lbfgs._optimizers.thesis import (
     cautious_lbfgs,
     online_lbfgs,
@@ -23,11 +31,19 @@ __all__ = [
     "diagnostics",
     "lbfgs",
     "minimize",
+    "momentum_lbfgs",
     "new_objective",
+    "newton_cg",
+    "nonlinear_cg",
     "online_lbfgs",
+    "parts",
+    "progressive_lbfgs",
+    "progressive_sgd",
     "scale_by_stochastic_lbfgs",
     "shampoo",
     "soap",
+    "sqn",
     "state_shardings",
     "stochastic_lbfgs",
+    "svrg_lbfgs",
 ]

@@ -32,10 +32,10 @@ def integer(name: str, value: Any, low: int, high: int) -> None:
         raise ValueError(f"{name} must be an integer from {low} to {high:,}, got {value}.")
 
 
-def interval(name: str, value: Any, high: float = np.inf, advice: str = "") -> None:
-    """Requires a number in [0, high)."""
-    if not _is_traced(value) and not 0 <= _number(name, value) < high:
-        raise ValueError(f"{name} must be in [0, {high:g}), got {value}.{advice}")
+def interval(name: str, value: Any, high: float = np.inf, advice: str = "", low: int = 0) -> None:
+    """Requires a number in [low, high)."""
+    if not _is_traced(value) and not low <= _number(name, value) < high:
+        raise ValueError(f"{name} must be in [{low}, {high:g}), got {value}.{advice}")
 
 
 def positive(name: str, value: Any) -> None:

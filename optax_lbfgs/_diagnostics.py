@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_lbfgs._engine.transformation import QuasiNewtonState
-from optax_lbfgs._preconditioners.transformation import PreconditionerState
 from optax_lbfgs._search.transformation import LineSearchState
 
 
@@ -50,7 +48,7 @@ def diagnostics(state: Any) -> Diagnostics:
     """
 
     def is_ours(node: Any) -> bool:
-        return isinstance(node, QuasiNewtonState | LineSearchState | PreconditionerState)
+        return isinstance(node, LineSearchState) or hasattr(node, "pair_report")
 
     found = [item for item in jax.tree.leaves_with_path(state, is_ours) if is_ours(item[1])]
     if not found:
@@ -64,8 +62,7 @@ def diagnostics(state: Any) -> Diagnostics:
         found[0][1],
         is_leaf=lambda node: hasattr(node, "get_metadata"),
     )
-    searching = isinstance(ours, LineSearchState)
-    direction = ours.direction if searching else ours
-    failed = ours.failed if searching else jnp.zeros_like(direction.skips.diverged)
+    direction = ours.direction if isinstance(ours, LineSearchState) else ours
+    failed = getattr(ours, "failed", jnp.zeros_like(direction.skips.diverged))
     # The copies outlive the donation of the state.
     return Diagnostics(*map(jnp.array, (*direction.pair_report(), *direction.skips, failed)))

@@ -22,9 +22,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     problem, plans = Problem(arguments.workload, arguments.data_dir), []
     for frequency in dict.fromkeys(arguments.update_frequency):
-        changes = {"learning_rate": sorted({*arguments.learning_rate}), "update_frequency": frequency}
+        changes = {
+            "learning_rate": sorted({*arguments.learning_rate}),
+            "update_frequency": frequency,
+        }
         budget = options.budget(arguments, problem)
-        plans += settings.plans(problem.name, [arguments.optimizer], changes, *budget, arguments.seed)
+        plans += settings.plans(
+            problem.name, [arguments.optimizer], changes, *budget, arguments.seed
+        )
     trials = search.search(problem, plans, arguments.output_dir, options.devices(arguments))
     best = search.best(trials)
 

@@ -1,6 +1,9 @@
 """Networks for 32 x 32 images."""
 
+import itertools
+
 import jax
+import jax.numpy as jnp
 from flax import linen as nn
 
 from experiments.models.torch_style import batch_norm, convolution, dense
@@ -46,12 +49,24 @@ class ResNet18(nn.Module):
 
 
 class SmallConvNet(nn.Module):
-    """Three strided convolutions and a dense layer."""
+    """Convolutions of 4 x 4, 3 x 3 and 3 x 3 with strides 4, 1 and 2, and a dense layer.
+
+    Each is a matrix product over patches, which at this size is several times faster on a CPU.
+    """
 
     classes: int
 
     @nn.compact
     def __call__(self, x: jax.Array, training: bool) -> jax.Array:
-        for width in (16, 32, 32):
-            x = nn.relu(convolution(x, width, stride=2))
+        count = len(x)
+        x = x.reshape(count, 8, 4, 8, -1).swapaxes(2, 3).reshape(count * 8 * 8, -1)
+        x = nn.relu(dense(x, 16)).reshape(count, 8, 8, -1)
+        for width, stride in ((16, 1), (32, 2)):
+            padded = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+            shifts = itertools.product(range(3), repeat=2)
+            patches = jnp.concatenate(
+                [padded[:, i : i + 8 : stride, j : j + 8 : stride] for i, j in shifts], -1
+            )
+            x = nn.relu(dense(patches.reshape(-1, patches.shape[-1]), width))
+            x = x.reshape(*patches.shape[:-1], width)
         return dense(x, self.classes)

@@ -19,7 +19,9 @@ class Transformer(nn.Module):
         x += self.param("positions", nn.initializers.normal(0.1), shape)
         for _ in range(self.layers):
             joined = nn.Dense(3 * self.width)(nn.LayerNorm()(x))
-            query, key, value = joined.reshape(*tokens.shape, 3, self.heads, -1).transpose(2, 0, 1, 3, 4)
+            query, key, value = joined.reshape(*tokens.shape, 3, self.heads, -1).transpose(
+                2, 0, 1, 3, 4
+            )
             mixed = jax.nn.dot_product_attention(query, key, value, is_causal=True)
             x += nn.Dense(self.width)(mixed.reshape(x.shape))
             x += nn.Dense(self.width)(nn.relu(nn.Dense(4 * self.width)(nn.LayerNorm()(x))))

@@ -61,23 +61,35 @@ class BatchStepper:
         self._split = NamedSharding(mesh, PartitionSpec("batch"))
         self.examples = jax.device_put(problem.data.training, self._everywhere)
         self._init = jax.jit(self._start, static_argnums=1, out_shardings=self._everywhere)
-        self._advance = jax.jit(self._steps, donate_argnums=0, out_shardings=self._everywhere)
+        self._jitted = jax.jit(self._steps, donate_argnums=0, out_shardings=self._everywhere)
+        self._advance: Any = None
 
     def init(self, plan: Plan) -> Carry:
         """The carry before the first step. The steps are compiled when it returns."""
         carry = self._init(plan.seed, len(plan.rates))
-        return jax.block_until_ready(self.advance(carry, self.inputs(plan, 0, 0)))
+        # In a compiled loop, XLA's CPU backend takes 40 times as long over a convolution.
+        self._one_by_one = any(x.ndim == 5 for x in jax.tree.leaves(carry.params))
+        inputs = self.inputs(plan, 0, 1)
+        inputs = inputs._replace(table=inputs.table[:1]) if self._one_by_one else inputs
+        self._advance = self._advance or self._jitted.lower(carry, self.examples, inputs).compile()
+        return carry
 
     def inputs(self, plan: Plan, start: int, count: int) -> Stretch:
         """What `advance` needs for `count` steps, at most `stretch`."""
         table = np.zeros((self.stretch, plan.batch_size), np.int32)
-        if count:
-            table[:count] = rows(self.problem.size, plan.batch_size, plan.seed, start, count)
+        table[:count] = rows(self.problem.size, plan.batch_size, plan.seed, start, count)
         return Stretch(table, np.array(plan.rates, np.float32), plan.steps, plan.seed, start, count)
 
     def advance(self, carry: Carry, inputs: Stretch) -> Carry:
         """Takes the steps. The old carry is donated."""
-        return self._advance(carry, self.examples, inputs)
+        if not self._one_by_one:
+            return self._advance(carry, self.examples, inputs)
+        losses = []
+        for index, chosen in enumerate(inputs.table[: inputs.count]):
+            single = inputs._replace(table=chosen[None], start=inputs.start + index, count=1)
+            carry = self._advance(carry, self.examples, single)
+            losses.append(np.array(carry.recent))
+        return carry._replace(recent=jax.device_put(np.mean(losses, 0), self._everywhere))
 
     def progress(self, carry: Carry, plan: Plan, done: int) -> tuple[int, float]:
         """The steps taken and the passes over the data."""
@@ -96,7 +108,7 @@ class BatchStepper:
         def run(carry: Carry, rate: jax.Array) -> Carry:
             tx = self._optimizer(rate, total)
 
-            def step(index: jax.Array, carry: Carry) -> Carry:
+            def step(index: Any, carry: Carry) -> Carry:
                 chosen = jax.lax.with_sharding_constraint(table[index], self._split)
                 batch = examples[0][chosen], examples[1][chosen]
                 key = jax.random.fold_in(jax.random.key(seed), start + index)
@@ -116,7 +128,8 @@ class BatchStepper:
                 params = optax.apply_updates(carry.params, updates)
                 return Carry(params, statistics, state, carry.recent + value / count)
 
-            return jax.lax.fori_loop(0, count, step, carry._replace(recent=jnp.float32(0)))
+            carry = carry._replace(recent=jnp.zeros_like(carry.recent))
+            return step(0, carry) if self._one_by_one else jax.lax.fori_loop(0, count, step, carry)
 
         if len(rates) > 1:
             return jax.vmap(run)(carry, rates)

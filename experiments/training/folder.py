@@ -106,7 +106,9 @@ class RunFolder:
             return False
         if not isinstance(stored, dict) or stored != self.settings:
             old = stored if isinstance(stored, dict) else {}
-            changes = (f"{k} {old.get(k)}, not {v}" for k, v in self.settings.items() if old.get(k) != v)
+            changes = (
+                f"{k} {old.get(k)}, not {v}" for k, v in self.settings.items() if old.get(k) != v
+            )
             raise UserError(f"{self.path} holds a run with {'; '.join(changes)}: choose another.")
         return True
 

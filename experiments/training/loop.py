@@ -15,6 +15,7 @@ from experiments import optimizers
 from experiments.training import folder as folders
 from experiments.training.batches import MOST_STEPS, BatchStepper
 from experiments.training.records import Curve, Outcome, Plan
+from experiments.training.samples import SampleStepper
 from experiments.training.scores import scores
 from experiments.workloads import Problem
 
@@ -45,8 +46,12 @@ def train(
 def _run(problem: Problem, plan: Plan, folder: folders.RunFolder, devices: int) -> Outcome:
     began = time.perf_counter()
     stretch = min(math.ceil(plan.steps / _CURVE_POINTS), MOST_STEPS)
-    stepper = BatchStepper(problem, plan, devices, stretch)
-    carry, outcome = stepper.init(plan), Outcome([Curve() for _ in plan.rates])
+    is_solver = optimizers.OPTIMIZERS[plan.optimizer].gradients is None
+    stepper: Any = (SampleStepper if is_solver else BatchStepper)(problem, plan, devices, stretch)
+    try:
+        carry, outcome = stepper.init(plan), Outcome([Curve() for _ in plan.rates])
+    except ValueError as error:  # The optimizer does not fit the model or the data.
+        raise UserError(str(error)) from error
 
     def note() -> None:
         steps, passes = stepper.progress(carry, plan, outcome.done)
@@ -90,7 +95,7 @@ def _run(problem: Problem, plan: Plan, folder: folders.RunFolder, devices: int) 
     for run, curve in enumerate(outcome.curves):
         if problem.data.held_out and not curve.diverged:
             held_out = scores(problem, *_model(carry, run), problem.data.held_out)
-            curve.held_out = {k: float(v) for k, v in held_out.items() if np.isfinite(v)}
+            curve.held_out = {k: v for k, v in held_out.items() if np.isfinite(v)}
         if optimizers.OPTIMIZERS[plan.optimizer].has_pairs:
             report = optax_lbfgs.diagnostics(carry.state)
             curve.counts = {name: int(np.ravel(getattr(report, name))[run]) for name in _COUNTS}

@@ -8,19 +8,26 @@ import jax.numpy as jnp
 
 from experiments.workloads import Examples, Problem
 
-_CHUNK = 500
+_CHUNK = 1000
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def scores(problem: Problem, params: Any, statistics: Any, examples: Examples) -> dict[str, Any]:
+def scores(problem: Problem, params: Any, statistics: Any, examples: Examples) -> dict[str, float]:
     """Without augmentation or dropout, and with batch norm's running statistics."""
+    examples, length = jax.tree.map(jnp.asarray, examples), len(examples[0])
+    parts = [
+        _sums(problem, min(_CHUNK, length - start), params, statistics, examples, start)
+        for start in range(0, length, _CHUNK)
+    ]
+    return jax.tree.map(lambda *sums: sum(map(float, sums)) / length, *parts)
 
-    def one(example: Examples) -> dict[str, jax.Array]:
-        batch = example[0][None], example[1][None]
-        outputs, targets, _ = problem.predict(params, statistics, batch, None)
-        result = {"loss": problem.losses(outputs, targets)}
-        if problem.workload.task != "reconstruct":
-            result["accuracy"] = jnp.mean(outputs.argmax(-1) == targets)
-        return result
 
-    return jax.tree.map(jnp.mean, jax.lax.map(one, examples, batch_size=_CHUNK))
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _sums(
+    problem: Problem, count: int, params: Any, statistics: Any, examples: Examples, start: int
+) -> dict[str, jax.Array]:
+    batch = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, count), examples)
+    outputs, targets, _ = problem.predict(params, statistics, batch, None)
+    sums = {"loss": problem.losses(outputs, targets).sum()}
+    if problem.workload.task != "reconstruct":
+        sums["accuracy"] = count * jnp.mean(outputs.argmax(-1) == targets)
+    return sums

@@ -33,7 +33,8 @@ def search(problem: Problem, plans: Iterable[Plan], root: Path, devices: int) ->
         optimizers.check(problem, plan)
     weights = optax.tree.size(jax.eval_shape(problem.init, jax.random.key(0))[0])
     for plan in plans:
-        together = weights <= _MOST_WEIGHTS_SIDE_BY_SIDE and not plan.options.get("fold")
+        is_small = weights <= _MOST_WEIGHTS_SIDE_BY_SIDE and not plan.options.get("fold")
+        together = is_small and optimizers.OPTIMIZERS[plan.optimizer].gradients
         edges = (plan.rates[0], plan.rates[-1]) if len(plan.rates) > 1 else ()
         for rates in [plan.rates] if together else [[rate] for rate in plan.rates]:
             outcome = loop.train(problem, dataclasses.replace(plan, rates=rates), root, devices)

@@ -38,6 +38,11 @@ def setting(value: ArrayLike, like: jax.Array) -> jax.Array:
     return jnp.real(jnp.asarray(value)).astype(like.dtype)
 
 
+def setting_for(value: ArrayLike, tree: Tree) -> jax.Array:
+    """A float setting in the type that holds products of `tree`."""
+    return setting(value, jnp.zeros((), scalar_dtype(tree)))
+
+
 def zeros(tree: Tree) -> Tree:
     """Fresh, strongly typed zeros, sharded like `tree`."""
     return jax.tree.map(lambda x: jnp.zeros_like(x, x.dtype), tree)
@@ -115,6 +120,16 @@ def scale(factor: jax.Array, tree: Tree) -> Tree:
     return jax.tree.map(lambda x: factor.astype(widen(x).dtype) * widen(x), tree)
 
 
+def add_scaled(tree: Tree, factor: jax.Array, other: Tree) -> Tree:
+    """tree + factor * other."""
+    return map_leaves(lambda x, y: widen(x) + y, tree, scale(factor, other))
+
+
+def derivative(function: Callable[[Tree], Tree], point: Tree, vector: Tree) -> Tree:
+    """The derivative of `function` at `point` along `vector`."""
+    return jax.jvp(function, (point,), (cast_like(vector, point),))[1]
+
+
 def blend(decay: jax.Array, old: Tree, new: Tree) -> Tree:
     """decay * old + (1 - decay) * new."""
     return map_leaves(jnp.add, scale(decay, old), scale(1 - decay, new))
@@ -155,8 +170,15 @@ def when(flag: jax.Array, change: Callable[[Carry], Carry], carry: Carry) -> Car
     XLA copies what passes through a `lax.cond`, but updates a loop's carry in place, so
     this is a loop of zero or one trips. Under `vmap` it runs only if some flag is set.
     """
+    if not isinstance(flag, jax.core.Tracer):  # Outside `jit`, a loop would compile at each call.
+        return change(carry) if flag else carry
     return jax.lax.while_loop(
         lambda loop: loop[0],
         lambda loop: (jnp.zeros_like(loop[0]), change(loop[1])),
         (flag, carry),
     )[1]
+
+
+def replace_if(flag: jax.Array, old: Tree, new: Tree) -> Tree:
+    """`new` in the types of `old` if `flag`, else `old`, untouched."""
+    return when(flag, lambda _: cast_like(new, old), old)

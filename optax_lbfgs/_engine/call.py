@@ -119,6 +119,14 @@ class Call:
         """The gradient of `value_fn`, conjugated as optax expects of updates."""
         return optax.tree.conj(jax.grad(self.loss())(algebra.cast_like(params, self.params)))
 
+    def hessian_product(self) -> Callable[[Tree, Tree], Tree]:
+        """Maps parameters and a vector to the Hessian of `value_fn` times it, or to what the
+        caller's `hessian_product` gives."""
+        if (given := self._extra_args.get("hessian_product")) is not None:
+            return lambda *trees: self.narrow(given(*(self.restore(t, self._given) for t in trees)))
+        self.loss()  # A missing loss is an error now, not when the first window closes.
+        return lambda params, vector: algebra.derivative(self.gradient_at, params, vector)
+
     def gradient(self) -> Tree:
         """The gradient of `value_fn` here, untouched by earlier links of a chain.
 

@@ -26,6 +26,12 @@ class Pair(NamedTuple):
         """Takes the products, as scalars of the same kind as `like`."""
         return cls(s, y, *(algebra.dot(a, b, like) for a, b in ((s, s), (s, y), (y, y))))
 
+    def changed(self, s: Tree = None, y: Tree = None) -> "Pair":
+        """With a new s or y, rounded as the history will store it."""
+        s = self.s if s is None else algebra.cast_like(s, self.s)
+        y = self.y if y is None else algebra.cast_like(y, self.y)
+        return Pair.of(s, y, self.sy)
+
     def is_sound(self) -> jax.Array:
         """Whether the pair keeps H finite and positive definite."""
         needed = (self.ss, self.sy, self.yy, 1 / self.sy, self.sy / self.yy)

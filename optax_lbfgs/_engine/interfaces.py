@@ -1,10 +1,12 @@
-"""What the engine asks of its three parts.
+"""What the engine asks of its parts.
 
 A part is a NamedTuple of settings, so that it is a pytree and crosses `jit`. Its state is
 a NamedTuple of arrays whose types never change. Settings that fix a shape are read in
-`init` alone: under `optax.inject_hyperparams` they are tracers everywhere else.
+`init` alone: under `optax.inject_hyperparams` they are tracers everywhere else. A part
+may have a method `check()`, which raises a `ValueError` for bad settings.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -28,6 +30,18 @@ class Point(NamedTuple):
     measured: Tree
     usable: jax.Array
     first: jax.Array
+
+
+class Estimate(NamedTuple):
+    """H as it stands before a pair, as a safeguard sees it.
+
+    Attributes:
+        multiply: Maps v to H v.
+        initial: The state of the initial matrix.
+    """
+
+    multiply: Callable[[Tree], Tree]
+    initial: Any
 
 
 class PairSource(Protocol):
@@ -56,7 +70,7 @@ class PairSource(Protocol):
 class Safeguard(Protocol):
     """What guards the history. The engine itself refuses any pair that is not sound."""
 
-    def review(self, pair: Pair) -> tuple[Pair, jax.Array]:
+    def review(self, pair: Pair, estimate: Estimate) -> tuple[Pair, jax.Array]:
         """The pair to store, changed or not, and whether to store it."""
 
 
@@ -73,3 +87,12 @@ class InitialMatrix(Protocol):
         self, state: Any, history: History, vector: Tree, yv: jax.Array, weights: jax.Array
     ) -> tuple[Tree, jax.Array]:
         """r = H0 (vector - Y weights), and Y^T r. `yv` is Y^T vector."""
+
+
+class Momentum(Protocol):
+    """How one buffer, shaped like the parameters, carries the steps on."""
+
+    def apply(
+        self, buffer: Tree, updates: Tree, multiply: Callable[[Tree], Tree], point: Point
+    ) -> tuple[Tree, Tree]:
+        """The direction, from one product with H, and the new buffer."""

@@ -9,8 +9,32 @@ import jax.numpy as jnp
 from optax_lbfgs._engine import algebra
 from optax_lbfgs._engine.algebra import Tree
 from optax_lbfgs._engine.history import History, Pair
-from optax_lbfgs._engine.interfaces import InitialMatrix, Safeguard
+from optax_lbfgs._engine.interfaces import Estimate, InitialMatrix, Safeguard
 from optax_lbfgs._engine.skips import count_if
+
+
+class PairReport(NamedTuple):
+    """The first fields of `Diagnostics`, where they are explained."""
+
+    pairs_accepted: jax.Array
+    pairs_rejected: jax.Array
+    pairs_in_use: jax.Array
+    last_curvature: jax.Array
+    initial_scale: jax.Array
+
+    @classmethod
+    def none(cls, like: jax.Array) -> "PairReport":
+        """The report before any pair, with floats like `like`."""
+        accepted, rejected, in_use = (jnp.zeros_like(like, jnp.int32) for _ in range(3))
+        return cls(accepted, rejected, in_use, jnp.zeros_like(like), jnp.ones_like(like))
+
+    def after(self, offered: jax.Array, accepted: jax.Array, sy: jax.Array) -> "PairReport":
+        """With a pair counted, if one was offered."""
+        return self._replace(
+            pairs_accepted=count_if(accepted, self.pairs_accepted),
+            pairs_rejected=count_if(offered & ~accepted, self.pairs_rejected),
+            last_curvature=jnp.where(offered, jnp.nan_to_num(sy), self.last_curvature),
+        )
 
 
 class Memory(NamedTuple):
@@ -43,7 +67,8 @@ class Memory(NamedTuple):
         # The pair is judged as it will be stored, so that the cached products are its own.
         s, y = (algebra.cast_like(tree, self.history.pairs) for tree in (s, y))
         offered = Pair.of(s, y, self.last_curvature)
-        pair, accepted = safeguard.review(offered)
+        estimate = Estimate(lambda vector: self.multiply(vector, matrix), self.initial)
+        pair, accepted = safeguard.review(offered, estimate)
         accepted &= pair.is_sound()
 
         sy, yy = self.history.products(pair.y)
@@ -71,6 +96,17 @@ class Memory(NamedTuple):
         return self._replace(
             history=self.history._replace(rho=jnp.where(flag, 0, self.history.rho)),
             initial=self.initial._replace(scale=jnp.where(flag, 1, self.initial.scale)),
+        )
+
+    def pair_report(self) -> PairReport:
+        """What has become of the pairs."""
+        in_use = jnp.count_nonzero(self.history.rho, axis=-1)
+        return PairReport(
+            self.pairs_accepted,
+            self.pairs_rejected,
+            in_use,
+            self.last_curvature,
+            self.initial.scale,
         )
 
     def multiply(self, vector: Tree, matrix: InitialMatrix) -> Tree:

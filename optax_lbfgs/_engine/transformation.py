@@ -1,4 +1,4 @@
-"""Joins three parts into an Optax transformation.
+"""Joins the parts into an Optax transformation.
 
 gradient, params -> pair source -> safeguard -> history
 gradient -> momentum -> two-loop recursion around H0 -> direction
@@ -16,8 +16,8 @@ from optax_lbfgs._engine import algebra, stacks
 from optax_lbfgs._engine.algebra import Tree
 from optax_lbfgs._engine.call import Call, trainable
 from optax_lbfgs._engine.history import History
-from optax_lbfgs._engine.interfaces import InitialMatrix, PairSource, Point, Safeguard
-from optax_lbfgs._engine.memory import Memory
+from optax_lbfgs._engine.interfaces import InitialMatrix, Momentum, PairSource, Point, Safeguard
+from optax_lbfgs._engine.memory import Memory, PairReport
 from optax_lbfgs._engine.skips import Skips
 
 
@@ -27,18 +27,8 @@ class Method(NamedTuple):
     source: PairSource
     safeguard: Safeguard
     matrix: InitialMatrix
-    momentum: ArrayLike | None = None
+    momentum: Momentum | None = None
     max_consecutive_skips: ArrayLike = 10
-
-
-class PairReport(NamedTuple):
-    """The first fields of `Diagnostics`, where they are explained."""
-
-    pairs_accepted: jax.Array
-    pairs_rejected: jax.Array
-    pairs_in_use: jax.Array
-    last_curvature: jax.Array
-    initial_scale: jax.Array
 
 
 class QuasiNewtonState(NamedTuple):
@@ -56,14 +46,32 @@ class QuasiNewtonState(NamedTuple):
 
     def pair_report(self) -> PairReport:
         """What has become of the pairs."""
-        memory = self.memory
-        return PairReport(
-            memory.pairs_accepted,
-            memory.pairs_rejected,
-            jnp.count_nonzero(memory.history.rho, axis=-1),
-            memory.last_curvature,
-            memory.initial.scale,
-        )
+        return self.memory.pair_report()
+
+
+def scale_by_parts(
+    source: PairSource,
+    safeguard: Safeguard,
+    matrix: InitialMatrix,
+    *,
+    history_size: int = 10,
+    momentum: Momentum | None = None,
+    max_consecutive_skips: int = 10,
+    history_dtype: DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """A limited-memory method made of these parts. It returns +H g: chain a learning rate.
+
+    Args:
+        source: Where pairs come from.
+        safeguard: What guards the history.
+        matrix: The initial matrix.
+        history_size: The pairs kept, from 1 to 1,000.
+        momentum: `Average(...)` ahead of H, `HeavyBall(...)` behind it, or None.
+        max_consecutive_skips: As in `stochastic_lbfgs`.
+        history_dtype: As in `stochastic_lbfgs`.
+    """
+    method = Method(source, safeguard, matrix, momentum, max_consecutive_skips)
+    return scale_by_method(method, history_size, history_dtype)
 
 
 def scale_by_method(
@@ -72,10 +80,15 @@ def scale_by_method(
     history_dtype: DTypeLike | None = None,
     size_name: str = "history_size",
 ) -> optax.GradientTransformationExtraArgs:
-    """The transformation that returns +H m, for the momentum m of the incoming updates.
-
-    Errors call the history's size by `size_name`.
-    """
+    """`scale_by_parts`, whose errors call the history's size by `size_name`."""
+    needs = {"source": "observe", "safeguard": "review", "matrix": "absorb", "momentum": "apply"}
+    for (name, needed), part in zip(needs.items(), method, strict=False):
+        if part is None and name == "momentum":
+            continue
+        if not (isinstance(part, tuple) and hasattr(part, needed)):
+            raise ValueError(f"{name} must be a NamedTuple with a method {needed}, got {part!r}.")
+        if hasattr(part, "check"):
+            part.check()
     checks.integer(size_name, history_size, 1, checks.MAX_HISTORY_SIZE)
     checks.skip_limit(method.max_consecutive_skips)
     dtype = checks.float_dtype("history_dtype", history_dtype)
@@ -132,23 +145,13 @@ def _step(
     memory, taken = algebra.when(ready, learn, (state.memory, jnp.zeros_like(ready)))
     source = method.source.advance(source, point, taken)
 
-    smoothed = None
-    if method.momentum is not None:
-        updates = smoothed = _smooth(
-            state.smoothed, updates, algebra.setting(method.momentum, like), point
-        )
+    def multiply(vector: Tree) -> Tree:
+        return memory.multiply(vector, method.matrix)
 
+    if method.momentum is None:
+        direction, smoothed = multiply(updates), None
+    else:
+        direction, smoothed = method.momentum.apply(state.smoothed, updates, multiply, point)
     skips = state.skips.after(usable, method.max_consecutive_skips)
-    direction = skips.mask(memory.multiply(updates, method.matrix))
-    return direction, QuasiNewtonState(memory, source, smoothed, state.started | usable, skips)
-
-
-def _smooth(smoothed: Tree, updates: Tree, momentum: jax.Array, point: Point) -> Tree:
-    """The thesis's eq. 5.5, started at the first gradient and with no bias correction."""
-    beta = jnp.where(point.first, 0, momentum)
-    return jax.tree.map(
-        lambda old, kept, added: jnp.where(point.usable, kept + added.astype(old.dtype), old),
-        smoothed,
-        algebra.scale(beta, smoothed),
-        algebra.scale(1 - beta, updates),
-    )
+    state = QuasiNewtonState(memory, source, smoothed, state.started | usable, skips)
+    return skips.mask(direction), state

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeAlias
+from typing import ParamSpec, TypeAlias, TypeVar
 
 import optax
 from jax.typing import DTypeLike
@@ -14,22 +14,25 @@ from optax_lbfgs._parts.fitted_matrix import FittedMatrix
 from optax_lbfgs._parts.safeguards import CautiousTest
 from optax_lbfgs._parts.scalar_matrix import ScalarMatrix
 from optax_lbfgs._parts.sources import RawGradients
+from optax_lbfgs._search.conjugate import scale_by_conjugacy
 from optax_lbfgs._search.dense import scale_by_dense
 from optax_lbfgs._search.transformation import searched
 
 Settings = ParamSpec("Settings")
+Built = TypeVar("Built")
 Optimizer: TypeAlias = optax.GradientTransformationExtraArgs
 
 _ZOOM = optax.scale_by_zoom_linesearch(max_linesearch_steps=20, initial_guess_strategy="one")
-_LEAST_COSINE = 1e-10
+# Conjugacy needs a nearly exact search.
+_STRONG_WOLFE = optax.scale_by_zoom_linesearch(30, curv_rtol=0.1, initial_guess_strategy="one")
 
 
-def _interned(factory: Callable[Settings, Optimizer]) -> Callable[Settings, Optimizer]:
+def interned(factory: Callable[Settings, Built]) -> Callable[Settings, Built]:
     """Equal settings give the same object, so that `minimize` does not compile again."""
     cached = functools.lru_cache(maxsize=64, typed=True)(factory)
 
     @functools.wraps(factory)
-    def build(*args: Settings.args, **kwargs: Settings.kwargs) -> Optimizer:
+    def build(*args: Settings.args, **kwargs: Settings.kwargs) -> Built:
         try:
             hash((args, *kwargs.values()))
         except TypeError:  # Arrays and tracers.
@@ -39,7 +42,7 @@ def _interned(factory: Callable[Settings, Optimizer]) -> Callable[Settings, Opti
     return build
 
 
-@_interned
+@interned
 def lbfgs(
     learning_rate: optax.ScalarOrSchedule | None = None,
     memory_size: int = 10,
@@ -70,18 +73,14 @@ def lbfgs(
         max_consecutive_skips: As in `stochastic_lbfgs`.
         history_dtype: As in `stochastic_lbfgs`.
     """
-    checks.choice("initial_matrix", initial_matrix, ("kronecker", "scalar"))
-    matrix: InitialMatrix = ScalarMatrix(scale_init_precond)
-    if scale_init_precond and initial_matrix == "kronecker":
-        matrix = FittedMatrix()
-    method = Method(
-        RawGradients(), CautiousTest(0.0, _LEAST_COSINE), matrix, None, max_consecutive_skips
-    )
+    matrix = initial_matrix_named(initial_matrix)
+    matrix = matrix if scale_init_precond else ScalarMatrix(rescale=False)
+    method = Method(RawGradients(), CautiousTest(), matrix, None, max_consecutive_skips)
     direction = scale_by_method(method, memory_size, history_dtype, size_name="memory_size")
     return searched(direction, _rate(learning_rate), linesearch, scale_init_precond)
 
 
-@_interned
+@interned
 def bfgs(
     learning_rate: optax.ScalarOrSchedule | None = None,
     *,
@@ -103,6 +102,35 @@ def bfgs(
     """
     direction = scale_by_dense(method, max_consecutive_skips)
     return searched(direction, _rate(learning_rate), linesearch, scale_first_step=True)
+
+
+@interned
+def nonlinear_cg(
+    learning_rate: optax.ScalarOrSchedule | None = None,
+    *,
+    linesearch: optax.GradientTransformation = _STRONG_WOLFE,
+    max_consecutive_skips: int = 10,
+) -> Optimizer:
+    """Nonlinear conjugate gradients, Polak-Ribière+. It is called as `lbfgs` is.
+
+    It keeps three vectors where `lbfgs` keeps a history, and usually needs more evaluations.
+    It restarts from the gradient when its direction would not descend.
+
+    Args:
+        learning_rate: Scales each search's first trial. None is 1.
+        linesearch: By default optax's zoom search, with strong Wolfe conditions.
+        max_consecutive_skips: As in `stochastic_lbfgs`.
+    """
+    if linesearch is None:
+        raise ValueError("nonlinear_cg needs a linesearch.")
+    direction = scale_by_conjugacy(max_consecutive_skips)
+    return searched(direction, _rate(learning_rate), linesearch, scale_first_step=True)
+
+
+def initial_matrix_named(name: str) -> InitialMatrix:
+    """The part that the setting `initial_matrix` names."""
+    checks.choice("initial_matrix", name, ("kronecker", "scalar"))
+    return FittedMatrix() if name == "kronecker" else ScalarMatrix()
 
 
 def _rate(learning_rate: optax.ScalarOrSchedule | None) -> optax.GradientTransformation:

@@ -7,8 +7,8 @@ University, 2025. Algorithm and equation numbers throughout the package are the 
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from optax_lbfgs import _checks as checks
 from optax_lbfgs._engine.transformation import Method, descend, scale_by_method
+from optax_lbfgs._parts.momentum import Average
 from optax_lbfgs._parts.safeguards import CautiousTest
 from optax_lbfgs._parts.scalar_matrix import ScalarMatrix
 from optax_lbfgs._parts.sources import ConsecutiveSteps, HighestCurvature, SameBatch
@@ -74,11 +74,9 @@ def scale_by_stochastic_lbfgs(
     history_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`stochastic_lbfgs` without its learning rate and sign: the update is +H m."""
-    checks.update_frequency(update_frequency)
-    checks.decay("momentum", momentum)
     source = HighestCurvature(update_frequency)
-    test = _cautious_test(cautious_threshold, cosine_threshold)
-    method = Method(source, test, ScalarMatrix(), momentum, max_consecutive_skips)
+    test = CautiousTest(cautious_threshold, cosine_threshold)
+    method = Method(source, test, ScalarMatrix(), Average(momentum), max_consecutive_skips)
     return scale_by_method(method, history_size, history_dtype)
 
 
@@ -97,7 +95,7 @@ def cautious_lbfgs(
     large. It is the thesis's baseline: to train, prefer `stochastic_lbfgs`, where the
     arguments are explained.
     """
-    test = _cautious_test(cautious_threshold, cosine_threshold)
+    test = CautiousTest(cautious_threshold, cosine_threshold)
     method = Method(ConsecutiveSteps(), test, ScalarMatrix(), None, max_consecutive_skips)
     return descend(scale_by_method(method, history_size, history_dtype), learning_rate)
 
@@ -127,14 +125,9 @@ def online_lbfgs(
     With `convex=True` every pair of positive curvature passes the cautious test.
     `stochastic_lbfgs` explains the other arguments.
     """
-    test = _cautious_test(cautious_threshold, cosine_threshold)
+    test = CautiousTest(cautious_threshold, cosine_threshold)
+    test.check()
     if convex:
-        test = test._replace(threshold=0.0)
+        test = test._replace(cautious_threshold=0.0)
     method = Method(SameBatch(), test, ScalarMatrix(), None, max_consecutive_skips)
     return descend(scale_by_method(method, history_size, history_dtype), learning_rate)
-
-
-def _cautious_test(threshold: ArrayLike, cosine: ArrayLike) -> CautiousTest:
-    checks.interval("cautious_threshold", threshold)
-    checks.interval("cosine_threshold", cosine, 1)
-    return CautiousTest(threshold, cosine)

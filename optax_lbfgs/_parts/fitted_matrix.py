@@ -93,7 +93,10 @@ class FittedMatrix(NamedTuple):
         blocks = algebra.when(due, lambda blocks: list(map(_refresh, blocks)), blocks)
 
         def squares(layers: list[jax.Array]) -> list[jax.Array]:
-            return [jnp.abs(kronecker.rotate(b.factors, m)) ** 2 for b, m in zip(blocks, layers, strict=True)]
+            return [
+                jnp.abs(kronecker.rotate(b.factors, m)) ** 2
+                for b, m in zip(blocks, layers, strict=True)
+            ]
 
         y_squares = squares(y)
         blocks = [

@@ -1,4 +1,4 @@
-"""Safeguards: which pairs may enter the history."""
+"""Safeguards: which pairs may enter the history, and in what form."""
 
 from typing import NamedTuple
 
@@ -6,20 +6,84 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from optax_lbfgs import _checks as checks
 from optax_lbfgs._engine import algebra
 from optax_lbfgs._engine.history import Pair
+from optax_lbfgs._engine.interfaces import Estimate
 
 
 class CautiousTest(NamedTuple):
-    """Keeps a pair if s.y > threshold s.s (the thesis's eq. 4.10) and s.y > cosine |s| |y|.
+    """Keeps a pair if s.y > cautious_threshold s.s (eq. 4.10) and s.y > cosine_threshold |s| |y|.
 
     The first bound has the units of the loss. The second does not depend on its scale.
     """
 
-    threshold: ArrayLike
-    cosine: ArrayLike
+    cautious_threshold: ArrayLike = 0.0
+    cosine_threshold: ArrayLike = 1e-10
 
-    def review(self, pair: Pair) -> tuple[Pair, jax.Array]:
-        absolute = algebra.setting(self.threshold, pair.sy) * pair.ss
-        relative = algebra.setting(self.cosine, pair.sy) * jnp.sqrt(pair.ss) * jnp.sqrt(pair.yy)
-        return pair, pair.sy > jnp.maximum(absolute, relative)
+    def check(self) -> None:
+        checks.interval("cautious_threshold", self.cautious_threshold)
+        checks.interval("cosine_threshold", self.cosine_threshold, 1)
+
+    def review(self, pair: Pair, estimate: Estimate) -> tuple[Pair, jax.Array]:
+        threshold, cosine = (algebra.setting(value, pair.sy) for value in self)
+        relative = cosine * jnp.sqrt(pair.ss) * jnp.sqrt(pair.yy)
+        return pair, pair.sy > jnp.maximum(threshold * pair.ss, relative)
+
+
+class PowellDamping(NamedTuple):
+    """Moves s towards H y until s.y >= damping y.Hy (eq. 4.3). It keeps every pair."""
+
+    damping: ArrayLike = 0.2
+
+    def check(self) -> None:
+        checks.positive("damping", self.damping)
+        checks.interval("damping", self.damping, 1)
+
+    def review(self, pair: Pair, estimate: Estimate) -> tuple[Pair, jax.Array]:
+        hy, damping = estimate.multiply(pair.y), algebra.setting(self.damping, pair.sy)
+        yhy = algebra.dot(pair.y, hy, pair.sy)
+        theta = jnp.where(pair.sy < damping * yhy, (1 - damping) * yhy / (yhy - pair.sy), 1)
+        return pair.changed(s=algebra.blend(theta, pair.s, hy)), jnp.asarray(True)
+
+
+class HessianModification(NamedTuple):
+    """Adds shift * s to y, as if the Hessian had shift * I added (Schraudolph et al.).
+
+    Where the loss is convex, s.y >= shift s.s follows. The shift has the units of the loss.
+    """
+
+    shift: ArrayLike
+
+    def check(self) -> None:
+        checks.interval("shift", self.shift)
+
+    def review(self, pair: Pair, estimate: Estimate) -> tuple[Pair, jax.Array]:
+        y = algebra.add_scaled(pair.y, algebra.setting(self.shift, pair.sy), pair.s)
+        return pair.changed(y=y), jnp.asarray(True)
+
+
+class BoundedCurvature(NamedTuple):
+    """mL-BFGS's damping: moves y towards s until s.y / s.s lies between the bounds.
+
+    It always moves it by `least_damping` of the way. It pulls towards a curvature of 1, so it
+    depends on the scale of the loss.
+    """
+
+    least_curvature: ArrayLike = 0.01
+    most_curvature: ArrayLike = 1.5
+    least_damping: ArrayLike = 0.01
+
+    def check(self) -> None:
+        checks.positive("least_curvature", self.least_curvature)
+        checks.interval("least_curvature", self.least_curvature, 1)
+        checks.interval("most_curvature", self.most_curvature, low=1)
+        checks.interval("least_damping", self.least_damping, 1)
+
+    def review(self, pair: Pair, estimate: Estimate) -> tuple[Pair, jax.Array]:
+        low, high, least = (algebra.setting(value, pair.sy) for value in self)
+        curvature = pair.sy / pair.ss
+        bounded = jnp.clip(curvature, low, high)
+        kept = jnp.where(bounded == curvature, 1, (bounded - 1) / (curvature - 1))
+        y = algebra.blend(jnp.minimum(kept, 1 - least), pair.y, pair.s)
+        return pair.changed(y=y), jnp.asarray(True)

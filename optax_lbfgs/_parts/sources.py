@@ -29,10 +29,6 @@ class Iterate(NamedTuple):
         return cls(point.params, point.measured)
 
 
-def _replace_if(flag: jax.Array, old: Tree, new: Tree) -> Tree:
-    return algebra.when(flag, lambda _: algebra.cast_like(new, old), old)
-
-
 class ConsecutiveSteps(NamedTuple):
     """Differences between one step and the next, whatever their batches (Algorithm 3)."""
 
@@ -53,7 +49,7 @@ class ConsecutiveSteps(NamedTuple):
         return algebra.difference(Iterate.at(point), state)
 
     def advance(self, state: Iterate, point: Point, taken: jax.Array) -> Iterate:
-        return _replace_if(taken | point.first, state, Iterate.at(point))
+        return algebra.replace_if(taken | point.first, state, Iterate.at(point))
 
 
 class RawGradients(ConsecutiveSteps):
@@ -97,7 +93,7 @@ class SameBatch(NamedTuple):
         return algebra.difference(point.params, state.previous), point.measured
 
     def advance(self, state: SameBatchState, point: Point, taken: jax.Array) -> SameBatchState:
-        return _replace_if(taken | point.first, state, SameBatchState(point.params))
+        return algebra.replace_if(taken | point.first, state, SameBatchState(point.params))
 
 
 class WindowState(NamedTuple):
@@ -131,6 +127,9 @@ class HighestCurvature(NamedTuple):
     def same_loss(self) -> bool:
         return False
 
+    def check(self) -> None:
+        checks.update_frequency(self.update_frequency)
+
     def init(self, params: Tree) -> WindowState:
         length = checks.static("update_frequency", self.update_frequency)
         dtype = algebra.scalar_dtype(params)
@@ -148,7 +147,7 @@ class HighestCurvature(NamedTuple):
 
     def observe(self, state: WindowState, point: Point) -> tuple[WindowState, jax.Array]:
         here, ring, position = Iterate.at(point), state.curvatures, state.position
-        anchor = _replace_if(point.first, state.anchor, here)
+        anchor = algebra.replace_if(point.first, state.anchor, here)
 
         lowest = jnp.finfo(ring.dtype).min
         s, y = algebra.difference(here, anchor)
@@ -159,7 +158,7 @@ class HighestCurvature(NamedTuple):
 
         state = WindowState(
             anchor=anchor,
-            best=_replace_if(wins, state.best, here),
+            best=algebra.replace_if(wins, state.best, here),
             curvatures=jax.lax.dynamic_update_index_in_dim(
                 ring, jnp.where(point.usable, curvature, ring[position]), position, 0
             ),
@@ -172,4 +171,4 @@ class HighestCurvature(NamedTuple):
         return algebra.difference(state.best, state.anchor)
 
     def advance(self, state: WindowState, point: Point, taken: jax.Array) -> WindowState:
-        return state._replace(anchor=_replace_if(taken, state.anchor, state.best))
+        return state._replace(anchor=algebra.replace_if(taken, state.anchor, state.best))

@@ -36,7 +36,9 @@ class Soap(NamedTuple):
         directions, leaves = map(list, zip(*steps, strict=True))
 
         def find_bases(factors: list[Axes]) -> list[Axes]:
-            return [kronecker.rebase(f, lambda x: kronecker.eigenvectors(x)[:, ::-1]) for f in factors]
+            return [
+                kronecker.rebase(f, lambda x: kronecker.eigenvectors(x)[:, ::-1]) for f in factors
+            ]
 
         found = algebra.when(first, find_bases, [leaf.factors for leaf in leaves])
         leaves = [leaf._replace(factors=f) for leaf, f in zip(leaves, found, strict=True)]

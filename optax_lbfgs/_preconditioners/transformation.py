@@ -13,8 +13,8 @@ from optax_lbfgs._engine import algebra, stacks
 from optax_lbfgs._engine.algebra import Tree
 from optax_lbfgs._engine.call import Call, trainable
 from optax_lbfgs._engine.matrices import refuse_split_leaves
+from optax_lbfgs._engine.memory import PairReport
 from optax_lbfgs._engine.skips import Skips, count_if
-from optax_lbfgs._engine.transformation import PairReport
 
 
 class Leaf(NamedTuple):
@@ -69,8 +69,7 @@ class PreconditionerState(NamedTuple):
 
     def pair_report(self) -> PairReport:
         """There are no pairs."""
-        none, zero = jnp.zeros_like(self.steps), jnp.zeros_like(self.steps, jnp.float32)
-        return PairReport(none, none, none, zero, zero + 1)
+        return PairReport.none(self.steps.astype(jnp.float32))
 
 
 def scale_by_rule(
@@ -109,7 +108,12 @@ def scale_by_rule(
 
 @jax.jit
 def _step(
-    rule: Rule, decay: ArrayLike, limit: int, state: PreconditionerState, params: Tree, updates: Tree
+    rule: Rule,
+    decay: ArrayLike,
+    limit: int,
+    state: PreconditionerState,
+    params: Tree,
+    updates: Tree,
 ) -> tuple[list[jax.Array], PreconditionerState]:
     like = jnp.zeros_like(state.steps, algebra.scalar_dtype(params))
     # Each leaf's squares must also fit its own type, which may be narrower than the sum's.

@@ -18,8 +18,8 @@ from optax_lbfgs._engine.algebra import Tree
 from optax_lbfgs._engine.call import trainable
 from optax_lbfgs._engine.history import Pair
 from optax_lbfgs._engine.matrices import as_leaf, as_matrix
+from optax_lbfgs._engine.memory import PairReport
 from optax_lbfgs._engine.skips import Skips, count_if
-from optax_lbfgs._engine.transformation import PairReport
 
 MAX_WEIGHTS = 20_000
 
@@ -59,7 +59,6 @@ def _self_scaled_broyden(b: jax.Array, h: jax.Array, size: int) -> tuple[ArrayLi
 RULES: dict[str, Callable[[jax.Array, jax.Array, int], tuple[ArrayLike, ArrayLike]]] = {
     "bfgs": lambda b, h, size: (1.0, 1.0),
     "dfp": lambda b, h, size: (0.0, 1.0),
-    "sr1": lambda b, h, size: (1 / (1 - h), 1.0),
     "self_scaled_bfgs": lambda b, h, size: (1.0, jnp.minimum(1, 1 / b)),
     "self_scaled_broyden": _self_scaled_broyden,
 }
@@ -67,7 +66,7 @@ RULES: dict[str, Callable[[jax.Array, jax.Array, int], tuple[ArrayLike, ArrayLik
 
 def scale_by_dense(rule: str, max_consecutive_skips: int) -> optax.GradientTransformationExtraArgs:
     """The transformation that returns H times the updates, with pairs formed from `grad`."""
-    checks.choice("method", rule, RULES)
+    checks.choice("method", rule, (*RULES, "sr1"))
     checks.skip_limit(max_consecutive_skips)
 
     def init(params: Tree) -> DenseState:
@@ -78,12 +77,11 @@ def scale_by_dense(rule: str, max_consecutive_skips: int) -> optax.GradientTrans
                 f"bfgs keeps a dense matrix, so it takes at most {MAX_WEIGHTS:,} weights, "
                 f"but params has {size:,}. Use lbfgs."
             )
-        counts = (jnp.zeros((), jnp.int32) for _ in range(3))
         return DenseState(
             inverse_hessian=jnp.eye(size, dtype=dtype),
             x=jnp.zeros(size, dtype),
             g=jnp.zeros(size, dtype),
-            report=PairReport(*counts, jnp.zeros((), dtype), jnp.ones((), dtype)),  # type: ignore[call-arg, arg-type]
+            report=PairReport.none(jnp.zeros((), dtype)),
             started=jnp.zeros((), bool),
             skips=Skips.none(),
         )
@@ -120,11 +118,12 @@ def _step(
     )
     q = jnp.sum(y * hy)
     b = jnp.sum(s * state.g) ** 2 / jnp.sum(state.g * hg) / sy  # s lies along H times the last g.
-    phi, tau = (jnp.asarray(u, sy.dtype) for u in RULES[rule](b, q / sy, len(x)))
     if rule == "sr1":  # Nocedal and Wright's rule: skip an update whose denominator vanishes.
         vanishes = jnp.abs(sy - q) <= 1e-6 * jnp.sqrt(yy) * jnp.linalg.norm(s - hy) + 1e-6 * sy
         left, right = [s - hy], [jnp.where(vanishes, 0, (s - hy) / (sy - q))]
+        tau = jnp.ones_like(sy)
     else:
+        phi, tau = (jnp.asarray(u, sy.dtype) for u in RULES[rule](b, q / sy, len(x)))
         w = s / sy - hy / q
         left, right = [hy, w, s], [-hy / (q * tau), phi * q / tau * w, s / sy]
     accepted = (
@@ -140,12 +139,8 @@ def _step(
     direction = algebra.matmul(matrix, v)
     # SR1 may be indefinite, and rounding may make any of them so. Then start again.
     in_use = jnp.where(usable & ~(jnp.sum(direction * v) >= 0), 0, in_use)
-    report = PairReport(
-        pairs_accepted=count_if(accepted, old.pairs_accepted),
-        pairs_rejected=count_if(offered & ~accepted, old.pairs_rejected),
-        pairs_in_use=in_use,
-        last_curvature=jnp.where(offered, jnp.nan_to_num(sy), old.last_curvature),
-        initial_scale=jnp.where(accepted & fresh, scale, old.initial_scale),
+    report = old.after(offered, accepted, sy)._replace(
+        pairs_in_use=in_use, initial_scale=jnp.where(accepted & fresh, scale, old.initial_scale)
     )
     skips = state.skips.after(usable, limit)
     x, g = optax.tree.where(usable, (x, g), (state.x, state.g))

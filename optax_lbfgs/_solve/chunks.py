@@ -20,7 +20,7 @@ def in_chunks(loss: Loss, size: int) -> Loss:
     """
 
     def accumulate(params: Tree, data: Tree) -> tuple[tuple[jax.Array, Tree], Tree]:
-        length = _length(data)
+        length = count_examples(data)
 
         def part(start: Any, count: int) -> Tree:
             chunk = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, count), data)
@@ -55,11 +55,13 @@ def _weigh(x: jax.Array, share: float) -> jax.Array:
     return share * widen(x)
 
 
-def _length(data: Tree) -> int:
+def count_examples(data: Tree) -> int:
+    """The length that all arrays of `data` must share."""
     lengths = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(data)}
     if len(lengths) != 1 or lengths & {(), (0,)}:
         shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(data)]
         raise ValueError(
-            f"chunk_size needs arrays that share a first axis of examples, got shapes {shapes}."
+            "The data's arrays must share a first axis of examples, of the same length, "
+            f"but have shapes {shapes}."
         )
     return lengths.pop()[0]

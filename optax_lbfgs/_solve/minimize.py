@@ -10,7 +10,9 @@ from jax.typing import ArrayLike
 from optax_lbfgs import _checks as checks
 from optax_lbfgs._engine.call import trainable
 from optax_lbfgs._optimizers.line_search import lbfgs
-from optax_lbfgs._solve.loop import Limits, Plan, solve
+from optax_lbfgs._sampling.interface import SamplingMethod
+from optax_lbfgs._solve.loop import solve
+from optax_lbfgs._solve.plan import Limits, Plan
 from optax_lbfgs._solve.result import Result
 
 
@@ -19,7 +21,8 @@ def minimize(
     params: Any,
     *,
     max_steps: int,
-    optimizer: optax.GradientTransformationExtraArgs | None = None,
+    optimizer: optax.GradientTransformationExtraArgs | SamplingMethod | None = None,
+    max_passes: ArrayLike | None = None,
     has_aux: bool = False,
     data: Any = None,
     chunk_size: int | None = None,
@@ -31,6 +34,7 @@ def minimize(
     value_rtol: ArrayLike = 0.0,
     callback: Callable[[Any, Any, Any], None] | None = None,
     callback_every: int = 100,
+    seed: ArrayLike = 0,
     state: Any = None,
 ) -> Result:
     """Minimizes `fun` from `params` in one compiled loop. It works under `jit` and `vmap`.
@@ -42,11 +46,16 @@ def minimize(
         fun: The loss, `fun(params)`, or `fun(params, batch)` with `data` or `sample`.
         params: Where to start: any pytree of floating-point or complex arrays.
         max_steps: The most steps that this call takes.
-        optimizer: `lbfgs(...)` or `bfgs(...)`. The default is `lbfgs()`.
+        optimizer: `lbfgs(...)`, `bfgs(...)` or `nonlinear_cg(...)`; the default is `lbfgs()`.
+            Or, with `data`, a method that chooses its own samples: `progressive_lbfgs(...)`,
+            `progressive_sgd(...)`, `svrg_lbfgs(...)` or `newton_cg(...)`. Then `fun` must be a
+            mean over the examples, and takes them one at a time, under `vmap`.
+        max_passes: It starts no step once the result's `evaluations` have reached this.
         has_aux: Whether `fun` returns `(loss, extras)`, with a pytree of arrays as extras.
         data: A fixed batch. Unlike arrays that `fun` closes over, it is not compiled in.
         chunk_size: Evaluates the batch this many examples (along the first axis) at a time.
             The loss must be a mean over them. Float extras are averaged, integers summed.
+            For a method that chooses its own samples, the default is 256.
         sample: A jittable `sample(index)` that returns batch 0, 1, 2, ... Each is held for
             `steps_per_sample` steps, or until it has no more to give. The history carries
             over, but no pair spans two batches.
@@ -59,6 +68,7 @@ def minimize(
         value_rtol: Stops when ten steps in a row each gain at most this share of the loss.
         callback: Called on the host as `callback(step, value, params)`.
         callback_every: The steps between two calls of `callback`.
+        seed: Of the order in which such a method samples.
         state: A result's `state`, to go on exactly where that solve stopped, with the same
             loss and optimizer. `params` then only has to have the same shapes.
 
@@ -69,6 +79,16 @@ def minimize(
     checks.integer("steps_per_sample", steps_per_sample, 1, checks.MAX_COUNT)
     checks.integer("callback_every", callback_every, 1, checks.MAX_COUNT)
     checks.interval("value_rtol", value_rtol)
+    checks.integer("seed", seed, 0, checks.MAX_COUNT)
+    if not callable(fun):
+        raise ValueError(f"fun must be the loss function, got {fun!r}.")
+    if isinstance(optimizer, SamplingMethod) and (data is None or has_aux):
+        raise ValueError(
+            "This optimizer chooses its own samples: pass all the examples as data, not a "
+            "sampler, and a fun(params, batch) that returns their mean loss, without has_aux."
+        )
+    if max_passes is not None:
+        checks.interval("max_passes", max_passes)
     if gradient_rtol is not None:
         checks.interval("gradient_rtol", gradient_rtol)
     if chunk_size is not None:
@@ -97,7 +117,7 @@ def minimize(
         validation_fn,
         callback,
     )
-    limits = Limits(gradient_rtol, value_rtol, steps_per_sample, callback_every)
+    limits = Limits(gradient_rtol, value_rtol, steps_per_sample, callback_every, max_passes, seed)
     return solve(plan, limits, params, data, state)
 
 

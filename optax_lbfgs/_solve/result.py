@@ -15,7 +15,7 @@ class Status(enum.IntEnum):
             by at most `value_rtol` of itself in each of ten steps in a row.
         ROUNDING_FLOOR: No step lowers the loss, and none promises more than rounding could
             hide. To go further, use float64.
-        MAX_STEPS: The budget is spent. Pass the result's `state` to go on.
+        MAX_STEPS: The budget of steps or passes is spent. Pass the result's `state` to go on.
         SEARCH_FAILED: No step lowers the loss, though the gradient says that one should.
             Look for a wrong gradient, a random loss, a kink, the edge of the domain, or a
             loss with no lower bound.
@@ -35,13 +35,14 @@ class Result(NamedTuple):
     """A pytree of arrays.
 
     Attributes:
-        params: The best point seen. With a sampler, the last point, or the best under
+        params: The best point seen. On samples, the last point, or the best under
             `validation_fn`.
-        value: The loss there. With a sampler, on the last batch, or `validation_fn`'s.
+        value: The loss there. On samples, on the last batch, or `validation_fn`'s.
         aux: The loss's extras there, with `has_aux`.
         status: A `Status`, as an integer array.
         steps: The steps taken, with those of the solve that this one resumed.
-        evaluations: The evaluations of the loss and its gradient, likewise.
+        evaluations: The evaluations of the loss and its gradient, likewise. For a method that
+            chooses its samples: all the examples evaluated, over the number that there are.
         history: The loss after 0, 1, 2, ... steps of this call, up to a million, then NaN.
         state: Pass it as `state=` to go on. `diagnostics` reads it.
     """

@@ -1,0 +1,68 @@
+"""K-FAC (Martens and Grosse) from kfac-jax, as a transformation."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from experiments.errors import UserError
+from experiments.workloads import Problem
+
+
+def kfac(
+    learning_rate: optax.Schedule,
+    *,
+    problem: Problem,
+    batch_size: int,
+    momentum: float = 0.9,
+    damping: float = 1e-2,
+    norm_constraint: float = 1e-3,
+    update_frequency: int = 20,
+) -> optax.GradientTransformationExtraArgs:
+    """Its `update` takes `model_inputs`, the arguments of `problem.predict` behind `params`.
+
+    It samples the Fisher matrix of the workload's loss, and inverts it every `update_frequency`
+    steps. A step's squared length in that metric is cut to `norm_constraint`.
+    """
+    try:
+        import kfac_jax
+    except ImportError as error:
+        raise UserError("kfac needs `pip install --group kfac`.") from error
+
+    def loss(params: Any, inputs: Any) -> jax.Array:
+        outputs, targets, _ = problem.predict(params, *inputs)
+        if jnp.issubdtype(targets.dtype, jnp.integer):
+            # The loss is a mean over the labels of an example.
+            weight = len(targets) / targets.size
+            kfac_jax.register_softmax_cross_entropy_loss(outputs, targets, weight=weight)
+        else:
+            kfac_jax.register_squared_error_loss(outputs, targets)
+        return problem.losses(outputs, targets).mean()
+
+    curvature = kfac_jax.OptaxPreconditioner(
+        loss,
+        damping=damping,
+        curvature_update_period=max(1, update_frequency // 5),
+        inverse_update_period=update_frequency,
+        batch_size_extractor=lambda inputs: len(inputs[1][0]),
+        distributed_inverses=False,
+        distributed_precon_apply=False,
+    )
+    trace = optax.trace(momentum)
+
+    def init(params: Any) -> Any:
+        key = jax.random.key(0)
+        batch = tuple(jnp.asarray(x[:batch_size]) for x in problem.data.training)
+        inputs = problem.init(key)[1], batch, key
+        return curvature.init((params, inputs), key), trace.init(params)
+
+    def update(grads: Any, state: Any, params: Any, *, model_inputs: Any, **_: Any) -> Any:
+        estimate = curvature.maybe_update(state[0], (params, model_inputs), model_inputs[2])
+        direction, rate = curvature.apply(grads, estimate), learning_rate(estimate.count)
+        length = rate**2 * optax.tree.vdot(direction, grads)
+        cut = jnp.minimum(1, jnp.sqrt(norm_constraint / jnp.maximum(length, 1e-30)))
+        updates, traced = trace.update(optax.tree.scale(-rate * cut, direction), state[1])
+        return updates, (curvature.increment_count(estimate), traced)
+
+    return optax.GradientTransformationExtraArgs(init, update)

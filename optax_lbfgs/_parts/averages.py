@@ -1,0 +1,153 @@
+"""Pair sources that average the noise away over many steps."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from optax_lbfgs import _checks as checks
+from optax_lbfgs._engine import algebra
+from optax_lbfgs._engine.algebra import Tree
+from optax_lbfgs._engine.call import Call
+from optax_lbfgs._engine.interfaces import Point
+from optax_lbfgs._parts.sources import Iterate
+
+
+class AverageState(NamedTuple):
+    """An average of iterates, kept as its change since the last window closed.
+
+    That change is the next pair, and it loses no digits to the size of the parameters.
+
+    Attributes:
+        base: The average when the last window closed, or the first iterate.
+        change: The average now, less `base`.
+        position: The steps in the open window.
+        has_base: Whether a window has closed.
+    """
+
+    base: Iterate
+    change: Iterate
+    position: jax.Array
+    has_base: jax.Array
+
+    @classmethod
+    def empty(cls, like: Iterate) -> "AverageState":
+        """The state before the first step."""
+        wide = jax.tree.map(algebra.widen, like)
+        return cls(
+            *(algebra.zeros(wide) for _ in "bc"), jnp.zeros((), jnp.int32), jnp.zeros((), bool)
+        )
+
+    def moved(self, here: Iterate, first: jax.Array, kept: jax.Array, weight: jax.Array) -> Iterate:
+        """kept * change + weight * (here - base)."""
+        weight = jnp.where(first, 0, weight)
+        offset = algebra.difference(here, self.base)
+        return algebra.add_scaled(algebra.scale(kept, self.change), weight, offset)
+
+    def observe(
+        self, here: Iterate, point: Point, kept: jax.Array, weight: jax.Array, length: ArrayLike
+    ) -> tuple["AverageState", jax.Array]:
+        """Takes in a usable step, and says whether it closes a window after the first."""
+        state = self._replace(base=algebra.replace_if(point.first, self.base, here))
+        change = state.moved(here, point.first, kept, weight)
+        state = state._replace(
+            change=jax.tree.map(lambda a, b: jnp.where(point.usable, a, b), change, self.change),
+            position=self.position + point.usable.astype(jnp.int32),
+        )
+        return state, state.is_full(length) & self.has_base
+
+    def is_full(self, length: ArrayLike) -> jax.Array:
+        return self.position >= jnp.asarray(length).astype(jnp.int32)
+
+    def advance(self, closes: jax.Array) -> "AverageState":
+        """Opens a new window if this one closes."""
+
+        def close(state: AverageState) -> AverageState:
+            base = jax.tree.map(jnp.add, state.base, state.change)
+            return AverageState(base, *algebra.zeros(state[1:3]), jnp.ones_like(state.has_base))
+
+        return algebra.when(closes, close, self)
+
+
+class WindowMeans(NamedTuple):
+    """Differences of the mean iterate and mean gradient of successive windows."""
+
+    update_frequency: int
+
+    @property
+    def same_loss(self) -> bool:
+        return False
+
+    def check(self) -> None:
+        checks.update_frequency(self.update_frequency)
+
+    def init(self, params: Tree) -> AverageState:
+        return AverageState.empty(Iterate(params, params))
+
+    def measure(self, state: AverageState, call: Call) -> Tree:
+        return call.updates
+
+    def observe(self, state: AverageState, point: Point) -> tuple[AverageState, jax.Array]:
+        weights = self._weights(point.params)
+        return state.observe(self._averaged(point), point, *weights, self.update_frequency)
+
+    def pair(self, state: AverageState, point: Point) -> tuple[Tree, Tree]:
+        return state.change
+
+    def advance(self, state: AverageState, point: Point, taken: jax.Array) -> AverageState:
+        return state.advance(taken | state.is_full(self.update_frequency))
+
+    def _weights(self, like: Tree) -> tuple[jax.Array, jax.Array]:
+        return algebra.setting_for(1, like), 1 / algebra.setting_for(self.update_frequency, like)
+
+    def _averaged(self, point: Point) -> Iterate:
+        return Iterate.at(point)
+
+
+class HessianProduct(WindowMeans):
+    """SQN: s from the mean iterates of successive windows, and y the Hessian times s."""
+
+    @property
+    def same_loss(self) -> bool:
+        return True
+
+    def init(self, params: Tree) -> AverageState:
+        return AverageState.empty(Iterate(params, None))
+
+    def measure(self, state: AverageState, call: Call) -> Tree:
+        if not jax.tree.leaves(call.params):
+            return call.params
+        product = call.hessian_product()
+
+        def multiply(_: Tree) -> Tree:
+            here = Iterate(call.params, None)
+            s = state.moved(here, jnp.asarray(False), *self._weights(call.params)).x
+            return product(jax.tree.map(jnp.add, state.base.x, s), s)
+
+        due = state.has_base & state.is_full(self.update_frequency - 1)
+        return algebra.when(due, multiply, algebra.zeros(call.params))
+
+    def pair(self, state: AverageState, point: Point) -> tuple[Tree, Tree]:
+        return state.change.x, point.measured
+
+    def _averaged(self, point: Point) -> Iterate:
+        return Iterate(point.params, None)
+
+
+class _Smoothing(NamedTuple):
+    update_frequency: int
+    smoothing: ArrayLike
+
+
+class SmoothedIterates(_Smoothing, WindowMeans):  # type: ignore[misc]
+    """mL-BFGS: how far running averages of the iterate and the gradient moved in a window."""
+
+    def check(self) -> None:
+        super().check()
+        checks.decay("smoothing", self.smoothing)
+
+    def _weights(self, like: Tree) -> tuple[jax.Array, jax.Array]:
+        return algebra.setting_for(self.smoothing, like), 1 - algebra.setting_for(
+            self.smoothing, like
+        )

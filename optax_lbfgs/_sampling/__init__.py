@@ -1,0 +1,1 @@
+"""Methods that choose their own samples from a finite sum. `minimize` drives them."""

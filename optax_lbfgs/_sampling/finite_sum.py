@@ -1,0 +1,128 @@
+"""A mean loss over examples, evaluated on samples of any size in chunks of one shape."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from optax_lbfgs._engine import algebra
+from optax_lbfgs._engine.algebra import Tree
+
+_GRADIENTS_AT_ONCE = 32
+
+
+class Sample(NamedTuple):
+    """`size` examples from `start` on, in a ring of all the examples in a random order."""
+
+    start: ArrayLike
+    size: ArrayLike
+
+
+class Batch(NamedTuple):
+    """A sample's mean loss and its gradient, conjugated as updates are."""
+
+    sample: Sample
+    value: jax.Array
+    gradient: Tree
+
+    def joined(self, other: "Batch") -> "Batch":
+        """With the sample that follows this one."""
+        size = self.sample.size + other.sample.size
+        share = (self.sample.size / jnp.maximum(size, 1)).astype(self.value.dtype)
+        return Batch(Sample(self.sample.start, size), *algebra.blend(share, self[1:], other[1:]))
+
+
+@dataclasses.dataclass(frozen=True)
+class FiniteSum:
+    """The loss `fun(params, batch)` on `data`.
+
+    A sample's size is an array, so that growing compiles nothing and takes no more memory.
+    Each example goes through `fun` as a batch of one, under `vmap`, and has its own weight.
+    """
+
+    fun: Callable[[Tree, Tree], jax.Array]
+    data: Tree
+    order: jax.Array
+    chunk_size: int
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def value(self, params: Tree, sample: Sample) -> jax.Array:
+        """The sample's mean loss."""
+        return self._mean(lambda *chunk: self._weighted(params, *chunk), sample, params)
+
+    def evaluate(self, params: Tree, sample: Sample) -> Batch:
+        """The sample's mean loss and gradient."""
+        both = jax.value_and_grad(self._weighted)
+        value, gradient = self._mean(lambda *chunk: both(params, *chunk), sample, params)
+        return Batch(Sample(*map(jnp.int32, sample)), value, optax.tree.conj(gradient))
+
+    def hessian_product(self, params: Tree, vector: Tree, sample: Sample) -> Tree:
+        """The Hessian of the sample's mean loss, times a vector."""
+
+        def product(*chunk: Tree) -> Tree:
+            return algebra.derivative(lambda p: jax.grad(self._weighted)(p, *chunk), params, vector)
+
+        return optax.tree.conj(self._mean(product, sample, params))
+
+    def slope_variance(
+        self, params: Tree, vector: Tree, mean: jax.Array, sample: Sample
+    ) -> jax.Array:
+        """The variance of g_i . vector about `mean`. It forms no example's gradient."""
+
+        def squares(chunk: Tree, weights: jax.Array) -> jax.Array:
+            slopes = algebra.derivative(lambda p: self._losses(p, chunk), params, vector)
+            return jnp.sum(weights * (slopes.astype(mean.dtype) - mean) ** 2)
+
+        return _unbiased(self._mean(squares, sample, params), sample)
+
+    def gradient_variance(self, params: Tree, mean: Tree, sample: Sample) -> jax.Array:
+        """The mean square of g_i - mean. It holds a few examples' gradients at a time."""
+
+        def square(example: Tree, like: jax.Array) -> jax.Array:
+            gradient = optax.tree.conj(jax.grad(self._single)(params, example))
+            return algebra.dot(*2 * [algebra.difference(gradient, mean)], like)
+
+        def squares(chunk: Tree, weights: jax.Array) -> jax.Array:
+            return jnp.sum(weights * jax.vmap(square)(chunk, weights))
+
+        few = dataclasses.replace(self, chunk_size=min(self.chunk_size, _GRADIENTS_AT_ONCE))
+        return _unbiased(few._mean(squares, sample, params), sample)
+
+    def _single(self, params: Tree, example: Tree) -> jax.Array:
+        return self.fun(params, jax.tree.map(lambda x: x[None], example))
+
+    def _losses(self, params: Tree, chunk: Tree) -> jax.Array:
+        return jax.vmap(self._single, (None, 0))(params, chunk)
+
+    def _weighted(self, params: Tree, chunk: Tree, weights: jax.Array) -> jax.Array:
+        return jnp.sum(weights * self._losses(params, chunk).astype(weights.dtype))
+
+    def _mean(self, term: Callable[[Tree, jax.Array], Tree], sample: Sample, like: Tree) -> Tree:
+        """Sums `term(chunk, weights)`. An example weighs 1 / size, and padding nothing."""
+        length = min(self.chunk_size, sample.size if isinstance(sample.size, int) else len(self))
+        start, size = jnp.int32(sample.start), jnp.int32(sample.size)
+        weight = 1 / jnp.maximum(size, 1).astype(algebra.scalar_dtype(like))
+
+        def part(index: jax.Array) -> Tree:
+            places = index * length + jnp.arange(length, dtype=jnp.int32)
+            # Padding repeats an example of the sample, so that no other's NaN can get in.
+            rows = self.order[(start + jnp.minimum(places, size - 1)) % len(self)]
+            chunk = jax.tree.map(lambda x: x[rows], self.data)
+            return jax.tree.map(algebra.widen, term(chunk, jnp.where(places < size, weight, 0)))
+
+        zero = optax.tree.zeros_like(jax.eval_shape(part, start))
+        chunks = (size + length - 1) // length
+        return jax.lax.fori_loop(
+            jnp.int32(0), chunks, lambda i, s: optax.tree.add(s, part(i)), zero
+        )
+
+
+def _unbiased(mean_square: jax.Array, sample: Sample) -> jax.Array:
+    size = jnp.asarray(sample.size, mean_square.dtype)
+    return mean_square * size / jnp.maximum(size - 1, 1)

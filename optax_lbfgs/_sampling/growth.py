@@ -1,0 +1,55 @@
+"""Progressive batching: the tests that say when a batch is too small, and its growth."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optax_lbfgs._engine import algebra
+from optax_lbfgs._engine.algebra import Tree
+from optax_lbfgs._sampling.finite_sum import Batch, FiniteSum, Sample
+
+TESTS = ("inner_product", "norm")
+_MOST_GROWTH = 5  # In one step: one unlucky variance cannot be taken back.
+
+
+class Growth(NamedTuple):
+    """The lecture's two strategies, with variances from the first `variance_size` examples.
+
+    The norm test asks that Var(g_i) / |S| <= theta^2 |g|^2. The inner-product test asks that
+    Var(H g_i . H g) / |S| <= theta^2 |H g|^4, with H = I unless the method has its own.
+    """
+
+    test: str
+    theta: float
+    variance_size: int
+
+    def subset(self, loss: FiniteSum, batch: Batch) -> Sample:
+        """The examples for a variance. A batch of all the data has none, and needs none."""
+        start, size = batch.sample
+        return Sample(start, jnp.where(size < len(loss), jnp.minimum(size, self.variance_size), 0))
+
+    def noise(self, loss: FiniteSum, params: Tree, batch: Batch) -> jax.Array:
+        """Var(g_i) / |g|^2."""
+        variance = loss.gradient_variance(params, batch.gradient, self.subset(loss, batch))
+        return variance / algebra.dot(batch.gradient, batch.gradient, variance)
+
+    def grown(
+        self, loss: FiniteSum, params: Tree, batch: Batch, multiply: Callable[[Tree], Tree]
+    ) -> tuple[Batch, jax.Array]:
+        """The batch with as many more examples as the test asks, and the examples accessed."""
+        subset, (start, size) = self.subset(loss, batch), batch.sample
+        if self.test == "norm":
+            ratio = self.noise(loss, params, batch)
+        else:
+            u = multiply(batch.gradient)
+            # With a mean slope of one, no fourth power can underflow.
+            z = multiply(algebra.scale(1 / algebra.dot(u, u, batch.value), u))
+            ratio = loss.slope_variance(params, z, jnp.ones_like(batch.value), subset)
+        needed = jnp.ceil(jnp.nan_to_num(ratio) / self.theta**2)
+        most = _MOST_GROWTH * jnp.asarray(size, needed.dtype)
+        wanted = jnp.minimum(needed, jnp.minimum(most, 2.0**30)).astype(jnp.int32)
+        more = jnp.clip(wanted, size, len(loss)) - size
+        extra = loss.evaluate(params, Sample(start + size, more))
+        return batch.joined(extra), subset.size + more

@@ -1,0 +1,64 @@
+"""What `minimize` asks of a method that chooses its own samples."""
+
+import abc
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+
+from optax_lbfgs._engine.algebra import Tree
+from optax_lbfgs._sampling.finite_sum import Batch, FiniteSum
+
+
+class Step(NamedTuple):
+    """What a step did.
+
+    Attributes:
+        params: Where it ended.
+        state: The method's new state.
+        batch: The loss and gradient that it went by. If they are not finite, the driver skips
+            the step.
+        value: The batch's loss where it ended, or where it began if that is all it knows.
+        accessed: The examples that it evaluated, each as often as it did.
+        promised: With a line search, the fall in the loss that its first trial promised.
+        failed: Whether that search found no step.
+    """
+
+    params: Tree
+    state: Any
+    batch: Batch
+    value: jax.Array
+    accessed: jax.Array
+    promised: jax.Array | float = 0.0
+    failed: jax.Array | bool = False
+
+
+class SamplingMethod(abc.ABC):
+    """A frozen dataclass of settings, to pass to `minimize` as `optimizer`, with `data`."""
+
+    batch_size: int | None
+
+    @abc.abstractmethod
+    def start(self, loss: FiniteSum, params: Tree) -> Any:
+        """The state before the first step."""
+
+    @abc.abstractmethod
+    def step(self, loss: FiniteSum, params: Tree, state: Any, start: jax.Array) -> Step:
+        """One step. `start` is the first example that the last batch did not hold."""
+
+    def first_size(self, loss: FiniteSum, usual: int) -> int:
+        """`batch_size`, or by default the usual size if there are that many examples."""
+        if self.batch_size is not None and self.batch_size > len(loss):
+            raise ValueError(
+                f"batch_size is {self.batch_size:,}, which is larger than the data: it has "
+                f"{len(loss):,} examples."
+            )
+        return self.batch_size or min(usual, len(loss))
+
+    def init(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """It is no Optax transformation."""
+        raise ValueError(
+            "This method chooses its own samples, so it needs the loss function and the data: "
+            "call minimize(fun, params, data=data, optimizer=it, max_steps=...)."
+        )
+
+    update = init

@@ -1,0 +1,51 @@
+"""The parts of the limited-memory engine, to combine or to add to. See docs/parts.md."""
+
+from optax_lbfgs._engine.call import Call
+from optax_lbfgs._engine.history import Pair
+from optax_lbfgs._engine.interfaces import (
+    Estimate,
+    InitialMatrix,
+    Momentum,
+    PairSource,
+    Point,
+    Safeguard,
+)
+from optax_lbfgs._engine.transformation import scale_by_parts
+from optax_lbfgs._parts.averages import HessianProduct, SmoothedIterates, WindowMeans
+from optax_lbfgs._parts.fitted_matrix import FittedMatrix
+from optax_lbfgs._parts.momentum import Average, HeavyBall
+from optax_lbfgs._parts.safeguards import (
+    BoundedCurvature,
+    CautiousTest,
+    HessianModification,
+    PowellDamping,
+)
+from optax_lbfgs._parts.scalar_matrix import ScalarMatrix
+from optax_lbfgs._parts.sources import ConsecutiveSteps, HighestCurvature, RawGradients, SameBatch
+
+__all__ = [
+    "Average",
+    "BoundedCurvature",
+    "Call",
+    "CautiousTest",
+    "ConsecutiveSteps",
+    "Estimate",
+    "FittedMatrix",
+    "HeavyBall",
+    "HessianModification",
+    "HessianProduct",
+    "HighestCurvature",
+    "InitialMatrix",
+    "Momentum",
+    "Pair",
+    "PairSource",
+    "Point",
+    "PowellDamping",
+    "RawGradients",
+    "Safeguard",
+    "SameBatch",
+    "ScalarMatrix",
+    "SmoothedIterates",
+    "WindowMeans",
+    "scale_by_parts",
+]
