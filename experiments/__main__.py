@@ -14,6 +14,7 @@ COMMANDS = {
     "grid": "search learning rates and update frequencies",
     "reproduce": "rerun the thesis's tables and figure",
     "race": "race line-search optimizers on PINNs and fits",
+    "minibatch-race": "race mini-batch optimizers to tuned Adam's loss",
     "classical": "time lbfgs on classical test functions",
     "benchmark": "time one optimizer step",
 }

@@ -43,7 +43,9 @@ def sgdm(learning_rate: optax.Schedule, momentum: float = 0.9) -> optax.Gradient
     return optax.chain(average, optax.scale_by_learning_rate(learning_rate))
 
 
-def heavy_ball(learning_rate: optax.Schedule, momentum: float = 0.9) -> optax.GradientTransformation:
+def heavy_ball(
+    learning_rate: optax.Schedule, momentum: float = 0.9
+) -> optax.GradientTransformation:
     """Polyak's method."""
     return optax.sgd(learning_rate, momentum)
 
@@ -89,6 +91,7 @@ OPTIMIZERS = {
     "stochastic_lbfgs": Optimizer(optax_lbfgs.stochastic_lbfgs, 0.5, True),
     "cautious_lbfgs": Optimizer(optax_lbfgs.cautious_lbfgs, 0.1, True),
     "online_lbfgs": Optimizer(optax_lbfgs.online_lbfgs, 0.1, True, 2),
+    "whitened_lbfgs": Optimizer(optax_lbfgs.whitened_lbfgs, 0.01, True),
     "sqn": Optimizer(optax_lbfgs.sqn, 0.03, True),
     "momentum_lbfgs": Optimizer(optax_lbfgs.momentum_lbfgs, 0.03, True),
     "shampoo": Optimizer(optax_lbfgs.shampoo, 0.003),
@@ -137,7 +140,7 @@ def gradients_per_step(plan: Plan) -> float:
 def check(problem: Problem, plan: Plan) -> None:
     """Refuses a plan that could not run."""
     for rate in plan.rates:
-        if rate is not None and not 0 < rate < math.inf:
+        if rate is not None and not (isinstance(rate, int | float) and 0 < rate < math.inf):
             raise UserError(f"--learning-rate must be a positive number, got {rate}.")
     if plan.batch_size > problem.size:
         raise UserError(

@@ -42,6 +42,9 @@ def plans(
     for key in changes:
         if not any(key in keys for keys in known.values()):
             raise UserError(f"{key} is no setting of {' or '.join(names)}: leave it out.")
+        defaults = (keys[key].default for keys in known.values() if key in keys)
+        if isinstance(changes[key], str) and any(isinstance(x, int | float) for x in defaults):
+            raise UserError(f"{key} must be a number, got {changes[key]}.")
 
     def plan(name: str) -> Plan:
         options = _DEFAULTS.get(workload, {}).get(name, {})

@@ -13,15 +13,17 @@ from optax_lbfgs._engine.interfaces import (
 from optax_lbfgs._engine.transformation import scale_by_parts
 from optax_lbfgs._parts.averages import HessianProduct, SmoothedIterates, WindowMeans
 from optax_lbfgs._parts.fitted_matrix import FittedMatrix
-from optax_lbfgs._parts.momentum import Average, HeavyBall
+from optax_lbfgs._parts.momentum import Average, HeavyBall, Nesterov
 from optax_lbfgs._parts.safeguards import (
     BoundedCurvature,
     CautiousTest,
     HessianModification,
+    LimitedGrowth,
     PowellDamping,
 )
 from optax_lbfgs._parts.scalar_matrix import ScalarMatrix
 from optax_lbfgs._parts.sources import ConsecutiveSteps, HighestCurvature, RawGradients, SameBatch
+from optax_lbfgs._parts.whitening import WhitenedDamping, WhiteningMatrix
 
 __all__ = [
     "Average",
@@ -36,7 +38,9 @@ __all__ = [
     "HessianProduct",
     "HighestCurvature",
     "InitialMatrix",
+    "LimitedGrowth",
     "Momentum",
+    "Nesterov",
     "Pair",
     "PairSource",
     "Point",
@@ -46,6 +50,8 @@ __all__ = [
     "SameBatch",
     "ScalarMatrix",
     "SmoothedIterates",
+    "WhitenedDamping",
+    "WhiteningMatrix",
     "WindowMeans",
     "scale_by_parts",
 ]

@@ -5,7 +5,10 @@ import jax
 import pytest
 
 # Compiling takes most of the time, and machine code need not be fast here.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+_FLAGS = "--xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):  # The older emitters compile three times faster.
+    _FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", _FLAGS)
 jax.config.update("jax_num_cpu_devices", 8)
 
 hypothesis.settings.register_profile(

@@ -8,7 +8,7 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import optax_lbfgs
-from tests import literal
+from tests.literal import thesis as literal
 from tests.support import flat, random_tree
 
 pytestmark = pytest.mark.usefixtures("x64")

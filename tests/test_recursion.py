@@ -13,7 +13,7 @@ from optax_lbfgs._engine.history import History
 from optax_lbfgs._engine.memory import Memory
 from optax_lbfgs._parts.safeguards import CautiousTest
 from optax_lbfgs._parts.scalar_matrix import ScalarMatrix
-from tests import literal
+from tests.literal import thesis as literal
 
 pytestmark = pytest.mark.usefixtures("x64")
 SIZE = 8

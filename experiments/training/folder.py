@@ -20,7 +20,7 @@ from experiments.training.records import Outcome, Plan
 from experiments.workloads import Problem
 
 FORMAT = 1
-_LOCK, _DRAFT = "lock", "draft"
+_LOCK = "lock"
 
 
 def settings_of(problem: Problem, plan: Plan) -> dict[str, Any]:
@@ -33,6 +33,12 @@ def name_of(settings: dict[str, Any]) -> str:
     """A folder's name that only these settings get."""
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
     return f"{settings['workload']}-{settings['optimizer']}-{digest[:10]}"
+
+
+def write_json(path: Path, content: Any) -> None:
+    """Writes the file whole or not at all."""
+    path.with_suffix(".draft").write_text(json.dumps(content, indent=1), "utf-8")
+    path.with_suffix(".draft").replace(path)
 
 
 class RunFolder:
@@ -52,7 +58,7 @@ class RunFolder:
             raise UserError(f"another process is training in {self.path}.") from error
         with lock:
             if not self._check():
-                self._write("settings.json", self.settings)
+                write_json(self.path / "settings.json", self.settings)
             yield
 
     def finished(self) -> Outcome | None:
@@ -70,7 +76,7 @@ class RunFolder:
             "processors": os.cpu_count(),
             "devices": [device.device_kind for device in jax.devices()[:devices]],
         }
-        self._write("machines.json", [*(self._read("machines.json") or []), machine])
+        write_json(self.path / "machines.json", [*(self._read("machines.json") or []), machine])
         with self._manager() as manager:
             if (step := manager.latest_step()) is None:
                 return None
@@ -89,7 +95,7 @@ class RunFolder:
 
     def finish(self, outcome: Outcome) -> None:
         """Marks the run as ended."""
-        self._write("result.json", dataclasses.asdict(outcome))
+        write_json(self.path / "result.json", dataclasses.asdict(outcome))
 
     def _manager(self) -> contextlib.closing[ocp.CheckpointManager]:
         options = ocp.CheckpointManagerOptions(
@@ -101,7 +107,7 @@ class RunFolder:
         """Whether the folder already holds this run."""
         stored = self._read("settings.json")
         if stored is None:
-            if any(path.name not in (_LOCK, _DRAFT) for path in self.path.glob("*")):
+            if any(path.name not in (_LOCK, "settings.draft") for path in self.path.glob("*")):
                 raise UserError(f"{self.path} holds other files: choose an empty folder.")
             return False
         if not isinstance(stored, dict) or stored != self.settings:
@@ -119,7 +125,3 @@ class RunFolder:
             return None
         except ValueError as error:
             raise UserError(f"{self.path / name} is damaged: {error}.") from error
-
-    def _write(self, name: str, content: Any) -> None:
-        (self.path / _DRAFT).write_text(json.dumps(content, indent=1), "utf-8")
-        (self.path / _DRAFT).replace(self.path / name)

@@ -19,7 +19,8 @@ from experiments.training.samples import SampleStepper
 from experiments.training.scores import scores
 from experiments.workloads import Problem
 
-CHECKPOINT_SECONDS = 30.0  # Or a hundred times what the last checkpoint took, if that is more.
+CHECKPOINT_SECONDS = 30.0  # Between two checkpoints, at the least.
+CHECKPOINT_SHARE = 0.01  # Of the time, at the most.
 _CURVE_POINTS = 50
 _COUNTS = ("pairs_accepted", "pairs_rejected", "steps_skipped")
 
@@ -79,7 +80,9 @@ def _run(problem: Problem, plan: Plan, folder: folders.RunFolder, devices: int) 
         while outcome.done < plan.steps and not all(c.diverged for c in outcome.curves):
             if clock >= save_at:
                 folder.save(carry, outcome)
-                save_at = clock + max(CHECKPOINT_SECONDS, 100 * (time.perf_counter() - clock))
+                save_at = clock + max(
+                    CHECKPOINT_SECONDS, (time.perf_counter() - clock) / CHECKPOINT_SHARE
+                )
             count = min(stretch, plan.steps - outcome.done)
             inputs = stepper.inputs(plan, outcome.done, count)
             outcome.other_seconds += lap()

@@ -5,6 +5,9 @@ import math
 from typing import Any
 
 
+_EXPLOSION = 1e6
+
+
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """Runs that differ only in their learning rate. Several go side by side under `vmap`.
@@ -28,7 +31,8 @@ class Plan:
 
 @dataclasses.dataclass
 class Curve:
-    """One run. A diverged one ends with an objective of None.
+    """One run. It has diverged, and ends with None, once its objective is NaN or a million
+    times its first.
 
     Attributes:
         steps: Where it was evaluated.
@@ -65,10 +69,11 @@ class Curve:
     def add(self, steps: int, seconds: float, passes: float, objective: float) -> None:
         """Adds a point, unless the run has diverged."""
         if not self.diverged:
+            limit = _EXPLOSION * ((self.objectives and self.objectives[0]) or math.inf)
             self.steps.append(steps)
             self.seconds.append(seconds)
             self.passes.append(passes)
-            self.objectives.append(objective if math.isfinite(objective) else None)
+            self.objectives.append(objective if objective < limit else None)
 
 
 @dataclasses.dataclass

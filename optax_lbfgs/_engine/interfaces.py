@@ -77,8 +77,15 @@ class Safeguard(Protocol):
 class InitialMatrix(Protocol):
     """The matrix H0 from which each recursion starts. Its state has a field `scale`."""
 
+    @property
+    def gathers(self) -> bool:
+        """Whether it needs each leaf whole, which inside `shard_map` it cannot have."""
+
     def init(self, params: Tree, history: History) -> Any:
         """The state before the first pair."""
+
+    def observe(self, state: Any, updates: Tree, usable: jax.Array) -> Any:
+        """Learns from each step's incoming updates, unless the step is skipped."""
 
     def absorb(self, state: Any, pair: Pair, slot: jax.Array, yy: jax.Array) -> Any:
         """Learns from a pair that enters `slot`. `yy` is the old Y^T times its y."""

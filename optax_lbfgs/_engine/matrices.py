@@ -7,14 +7,26 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import DictKey, GetAttrKey
 
+from optax_lbfgs._engine import kronecker
 from optax_lbfgs._engine.algebra import Tree, widen
 
 _BIAS_OF = {"kernel": "bias", "w": "b"}  # Flax's names, and Haiku's.
+_LONGEST_AXIS, _LONGEST_VECTOR = 1024, 128  # Longer ones stay unrotated.
 
 
 def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
     """All leading axes by the last axis. A vector is one row."""
     return math.prod(shape[:-1]), math.prod(shape[-1:])
+
+
+def is_matrix(leaf: jax.Array) -> bool:
+    """Whether the leaf has several rows and several columns."""
+    return min(matrix_shape(leaf.shape)) > 1
+
+
+def layer_factors(matrix: jax.Array) -> kronecker.Axes:
+    """Fresh factors for the axes of a layer that are short enough to rotate."""
+    return kronecker.identity(matrix, _LONGEST_AXIS if is_matrix(matrix) else _LONGEST_VECTOR)
 
 
 def refuse_split_leaves(params: Tree, scalar: jax.Array) -> None:

@@ -17,6 +17,7 @@ from optax_lbfgs._engine.algebra import Tree
 from optax_lbfgs._engine.call import Call, trainable
 from optax_lbfgs._engine.history import History
 from optax_lbfgs._engine.interfaces import InitialMatrix, Momentum, PairSource, Point, Safeguard
+from optax_lbfgs._engine.matrices import refuse_split_leaves
 from optax_lbfgs._engine.memory import Memory, PairReport
 from optax_lbfgs._engine.skips import Skips
 
@@ -111,6 +112,8 @@ def scale_by_method(
         call = Call(updates, params, extra_args)
         checks.same_size(size_name, history_size, len(state.memory.history.sy))
         stacks.check_fit(state.memory.history.pairs, call.params, dtype)
+        if method.matrix.gathers:
+            refuse_split_leaves(call.params, state.started)
         measured = method.source.measure(state.source, call)
         direction, state = _step(method, state, call.params, call.updates, measured)
         return call.restore(direction, updates), state
@@ -142,7 +145,9 @@ def _step(
     # `taken` equals `ready`. Passing through the loop makes XLA finish reading the source's
     # buffers before `advance` overwrites them, where it would otherwise copy them.
     source, ready = method.source.observe(state.source, point)
-    memory, taken = algebra.when(ready, learn, (state.memory, jnp.zeros_like(ready)))
+    initial = method.matrix.observe(state.memory.initial, updates, usable)
+    memory = state.memory._replace(initial=initial)
+    memory, taken = algebra.when(ready, learn, (memory, jnp.zeros_like(ready)))
     source = method.source.advance(source, point, taken)
 
     def multiply(vector: Tree) -> Tree:

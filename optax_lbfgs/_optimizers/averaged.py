@@ -4,10 +4,56 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from optax_lbfgs._engine.transformation import descend, scale_by_parts
-from optax_lbfgs._parts.averages import HessianProduct, SmoothedIterates
-from optax_lbfgs._parts.momentum import HeavyBall
-from optax_lbfgs._parts.safeguards import BoundedCurvature, CautiousTest
+from optax_lbfgs._parts.averages import HessianProduct, SmoothedIterates, WindowMeans
+from optax_lbfgs._parts.momentum import HeavyBall, Nesterov
+from optax_lbfgs._parts.safeguards import BoundedCurvature, LimitedGrowth
 from optax_lbfgs._parts.scalar_matrix import ScalarMatrix
+from optax_lbfgs._parts.whitening import WhitenedDamping, WhiteningMatrix
+
+
+def whitened_lbfgs(
+    learning_rate: optax.ScalarOrSchedule,
+    *,
+    momentum: ArrayLike = 0.9,
+    b2: ArrayLike = 0.95,
+    eps: ArrayLike = 1e-8,
+    update_frequency: int = 200,
+    history_size: int = 2,
+    damping: ArrayLike = 0.05,
+    trust: ArrayLike = 0.3,
+    max_consecutive_skips: int = 10,
+    history_dtype: DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Mini-batch L-BFGS on a Kronecker matrix that whitens the gradients, as SOAP's does.
+
+    It needs only gradients and parameters. Its learning rate is on Adam's scale: start from
+    0.01, with a short warm-up and a cosine decay. Nearly all of its gain over Adam comes from
+    the whitening, not from the pairs.
+
+    Args:
+        learning_rate: A number or a schedule.
+        momentum: Nesterov's, in [0, 1).
+        b2: The decay of the gradients' variance in the eigenbases.
+        eps: What is added to the root of that variance.
+        update_frequency: The steps in a window. Each after the first gives one pair, from the
+            change of the mean iterate and the mean gradient.
+        history_size: The pairs kept, from 1 to 1,000.
+        damping: A pair lengthens the step along its s by at most 1 / damping.
+        trust: The weight of the measured y beside that damping.
+        max_consecutive_skips: As in `stochastic_lbfgs`.
+        history_dtype: As in `stochastic_lbfgs`.
+    """
+    matrix = WhiteningMatrix(b2, eps)
+    direction = scale_by_parts(
+        WindowMeans(update_frequency),
+        WhitenedDamping(matrix, damping, trust),
+        matrix,
+        history_size=history_size,
+        momentum=Nesterov(momentum),
+        max_consecutive_skips=max_consecutive_skips,
+        history_dtype=history_dtype,
+    )
+    return descend(direction, learning_rate)
 
 
 def sqn(
@@ -23,7 +69,7 @@ def sqn(
 
     s is the change of the window's mean iterate. The first pair comes after two windows, and
     until then the method is SGD. The paper assumes a convex loss; here the cosine test keeps
-    out pairs of negative curvature.
+    out pairs of negative curvature, and no pair raises the scale of H0 more than a hundredfold.
 
     Beyond `params`, its `update` takes one of these, and calls it once per window:
 
@@ -35,7 +81,7 @@ def sqn(
     """
     direction = scale_by_parts(
         HessianProduct(update_frequency),
-        CautiousTest(0.0, cosine_threshold),
+        LimitedGrowth(cosine_threshold=cosine_threshold),
         ScalarMatrix(),
         history_size=history_size,
         max_consecutive_skips=max_consecutive_skips,

@@ -24,6 +24,7 @@ def progressive_sgd(
     test: str = "inner_product",
     theta: float = 0.9,
     variance_size: int = 256,
+    least_growth: float = 1.0,
 ) -> SamplingMethod:
     """The gradient method, on a batch that grows when its gradient gets too noisy.
 
@@ -34,11 +35,12 @@ def progressive_sgd(
             the batch sooner.
         theta: The noise that the test allows. A smaller one grows the batch sooner.
         variance_size: The most examples that go into an estimate of the variance.
+        least_growth: Each step multiplies the size by at least this, whatever the test says.
     """
     checks.learning_rate(learning_rate)
     rate = learning_rate if callable(learning_rate) else float(learning_rate)
     return ProgressiveSgd(
-        rate, _size("batch_size", batch_size, 2), _growth(test, theta, variance_size)
+        rate, _size("batch_size", batch_size, 2), _growth(test, theta, variance_size, least_growth)
     )
 
 
@@ -48,6 +50,7 @@ def progressive_lbfgs(
     test: str = "inner_product",
     theta: float = 0.9,
     variance_size: int = 256,
+    least_growth: float = 1.1,
     history_size: int = 10,
     initial_matrix: str = "kronecker",
     overlap: float = 1.0,
@@ -64,6 +67,8 @@ def progressive_lbfgs(
         test: As in `progressive_sgd`.
         theta: Likewise.
         variance_size: Likewise.
+        least_growth: Likewise. The paper's is 1, and its batch can then stall: a gradient that
+            is all noise passes a test that measures noise against that same gradient.
         history_size: The pairs kept, from 1 to 1,000.
         initial_matrix: "kronecker" as in `lbfgs`, or "scalar" as in the paper.
         overlap: With 1, y comes from the whole batch at both ends of the step. With a share
@@ -82,7 +87,7 @@ def progressive_lbfgs(
     safeguard.check()
     return ProgressiveLbfgs(
         _size("batch_size", batch_size, 2),
-        _growth(test, theta, variance_size),
+        _growth(test, theta, variance_size, least_growth),
         int(history_size),
         initial_matrix_named(initial_matrix),
         safeguard,
@@ -135,6 +140,7 @@ def newton_cg(
     batch_size: int | None = None,
     theta: float = 0.5,
     variance_size: int = 256,
+    least_growth: float = 1.1,
     hessian_share: float = 0.1,
     max_cg_steps: int = 10,
     cg_rtol: float = 0.1,
@@ -150,6 +156,7 @@ def newton_cg(
         batch_size: The default is all the data or, if it grows, 512 at first.
         theta: As in `progressive_sgd`.
         variance_size: Likewise.
+        least_growth: Likewise.
         hessian_share: The share of the batch for the curvature, but at least 256 examples.
         max_cg_steps: The most products in a step.
         cg_rtol: CG stops when its residual is this share of the gradient.
@@ -168,7 +175,7 @@ def newton_cg(
         raise ValueError("gauss_newton must be a tuple of two functions, (model, criterion).")
     return NewtonCg(
         _size("batch_size", batch_size, 2),
-        _growth("norm", theta, variance_size) if progressive else None,
+        _growth("norm", theta, variance_size, least_growth) if progressive else None,
         float(hessian_share),
         int(max_cg_steps),
         float(cg_rtol),
@@ -184,8 +191,9 @@ def _size(name: str, value: int | None, least: int = 1) -> int | None:
     return int(value)
 
 
-def _growth(test: str, theta: float, variance_size: int) -> Growth:
+def _growth(test: str, theta: float, variance_size: int, least_growth: float) -> Growth:
     checks.choice("test", test, TESTS)
     checks.positive("theta", theta)
+    checks.interval("least_growth", least_growth, low=1)
     checks.integer("variance_size", variance_size, 2, checks.MAX_COUNT)
-    return Growth(test, float(theta), int(variance_size))
+    return Growth(test, float(theta), int(variance_size), float(least_growth))

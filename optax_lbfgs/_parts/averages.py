@@ -14,6 +14,12 @@ from optax_lbfgs._engine.interfaces import Point
 from optax_lbfgs._parts.sources import Iterate
 
 
+class Parameters(NamedTuple):
+    """An iterate without its gradient."""
+
+    x: Tree
+
+
 class AverageState(NamedTuple):
     """An average of iterates, kept as its change since the last window closed.
 
@@ -26,27 +32,27 @@ class AverageState(NamedTuple):
         has_base: Whether a window has closed.
     """
 
-    base: Iterate
-    change: Iterate
+    base: Tree
+    change: Tree
     position: jax.Array
     has_base: jax.Array
 
     @classmethod
-    def empty(cls, like: Iterate) -> "AverageState":
+    def empty(cls, like: Tree) -> "AverageState":
         """The state before the first step."""
         wide = jax.tree.map(algebra.widen, like)
         return cls(
             *(algebra.zeros(wide) for _ in "bc"), jnp.zeros((), jnp.int32), jnp.zeros((), bool)
         )
 
-    def moved(self, here: Iterate, first: jax.Array, kept: jax.Array, weight: jax.Array) -> Iterate:
+    def moved(self, here: Tree, first: jax.Array, kept: jax.Array, weight: jax.Array) -> Tree:
         """kept * change + weight * (here - base)."""
         weight = jnp.where(first, 0, weight)
         offset = algebra.difference(here, self.base)
         return algebra.add_scaled(algebra.scale(kept, self.change), weight, offset)
 
     def observe(
-        self, here: Iterate, point: Point, kept: jax.Array, weight: jax.Array, length: ArrayLike
+        self, here: Tree, point: Point, kept: jax.Array, weight: jax.Array, length: ArrayLike
     ) -> tuple["AverageState", jax.Array]:
         """Takes in a usable step, and says whether it closes a window after the first."""
         state = self._replace(base=algebra.replace_if(point.first, self.base, here))
@@ -101,7 +107,7 @@ class WindowMeans(NamedTuple):
     def _weights(self, like: Tree) -> tuple[jax.Array, jax.Array]:
         return algebra.setting_for(1, like), 1 / algebra.setting_for(self.update_frequency, like)
 
-    def _averaged(self, point: Point) -> Iterate:
+    def _averaged(self, point: Point) -> Tree:
         return Iterate.at(point)
 
 
@@ -113,7 +119,7 @@ class HessianProduct(WindowMeans):
         return True
 
     def init(self, params: Tree) -> AverageState:
-        return AverageState.empty(Iterate(params, None))
+        return AverageState.empty(Parameters(params))
 
     def measure(self, state: AverageState, call: Call) -> Tree:
         if not jax.tree.leaves(call.params):
@@ -121,7 +127,7 @@ class HessianProduct(WindowMeans):
         product = call.hessian_product()
 
         def multiply(_: Tree) -> Tree:
-            here = Iterate(call.params, None)
+            here = Parameters(call.params)
             s = state.moved(here, jnp.asarray(False), *self._weights(call.params)).x
             return product(jax.tree.map(jnp.add, state.base.x, s), s)
 
@@ -131,8 +137,8 @@ class HessianProduct(WindowMeans):
     def pair(self, state: AverageState, point: Point) -> tuple[Tree, Tree]:
         return state.change.x, point.measured
 
-    def _averaged(self, point: Point) -> Iterate:
-        return Iterate(point.params, None)
+    def _averaged(self, point: Point) -> Tree:
+        return Parameters(point.params)
 
 
 class _Smoothing(NamedTuple):

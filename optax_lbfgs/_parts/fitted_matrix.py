@@ -9,13 +9,12 @@ import optax
 from optax_lbfgs._engine import algebra, kronecker
 from optax_lbfgs._engine.algebra import Tree
 from optax_lbfgs._engine.history import History, Pair
-from optax_lbfgs._engine.matrices import from_layers, matrix_shape, to_layers
+from optax_lbfgs._engine.matrices import from_layers, is_matrix, layer_factors, to_layers
 from optax_lbfgs._parts.scalar_matrix import ScalarMatrix, ScalarState
 
 DECAY = 0.93
 WARM_UP = 20  # Pairs seen before P leaves the identity.
 _FLOOR = 1e-12  # Relative to the mean square entry, for directions that no pair has touched.
-_LONGEST_AXIS, _LONGEST_VECTOR = 1024, 128  # Longer ones stay unrotated.
 _SHORTEST_PERIOD, _LONGEST_PERIOD = 10, 30
 
 
@@ -53,22 +52,21 @@ class FittedState(NamedTuple):
     absorbed: jax.Array
 
 
-def _is_matrix(leaf: jax.Array) -> bool:
-    return min(matrix_shape(leaf.shape)) > 1
-
-
 class FittedMatrix(NamedTuple):
     """Per layer, P(G) = U [(U^T G V) sqrt(A / B)] V^T. With no matrix leaf, the scalar H0."""
 
+    @property
+    def gathers(self) -> bool:
+        return True
+
     def init(self, params: Tree, history: History) -> FittedState:
         def block(matrix: jax.Array) -> Block:
-            longest = _LONGEST_AXIS if _is_matrix(matrix) else _LONGEST_VECTOR
-            factors = Factors(*kronecker.identity(matrix, longest))
+            factors = Factors(*layer_factors(matrix))
             return Block(factors, *(jnp.zeros(matrix.shape, matrix.real.dtype) for _ in "sy"))
 
         scalar, has_matrix = (
             ScalarMatrix().init(params, history),
-            any(map(_is_matrix, jax.tree.leaves(params))),
+            any(map(is_matrix, jax.tree.leaves(params))),
         )
         return FittedState(
             scale=scalar.scale,
@@ -77,6 +75,9 @@ class FittedMatrix(NamedTuple):
             floors=jnp.zeros(2, scalar.scale.dtype),
             absorbed=jnp.zeros((), jnp.int32),
         )
+
+    def observe(self, state: FittedState, updates: Tree, usable: jax.Array) -> FittedState:
+        return state
 
     def absorb(self, state: FittedState, pair: Pair, slot: jax.Array, yy: jax.Array) -> FittedState:
         if not isinstance(state.blocks, list):

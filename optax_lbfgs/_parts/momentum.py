@@ -33,6 +33,24 @@ class Average(NamedTuple):
         return multiply(buffer), buffer
 
 
+class Nesterov(NamedTuple):
+    """As `Average`, but H multiplies the average as it would be after this gradient once more."""
+
+    momentum: ArrayLike = 0.9
+
+    def check(self) -> None:
+        checks.decay("momentum", self.momentum)
+
+    def apply(
+        self, buffer: Tree, updates: Tree, multiply: Callable[[Tree], Tree], point: Point
+    ) -> tuple[Tree, Tree]:
+        def ahead(average: Tree) -> Tree:
+            beta = algebra.setting_for(self.momentum, buffer)
+            return multiply(algebra.blend(beta, average, updates))
+
+        return Average(self.momentum).apply(buffer, updates, ahead, point)
+
+
 class HeavyBall(NamedTuple):
     """The decayed sum of H times the gradients, as `optax.trace` would make behind H."""
 

@@ -31,6 +31,26 @@ class CautiousTest(NamedTuple):
         return pair, pair.sy > jnp.maximum(threshold * pair.ss, relative)
 
 
+class LimitedGrowth(NamedTuple):
+    """Lengthens y until s.y / y.y is at most `most_growth` times the scale of H0.
+
+    So one batch on which the loss is flat cannot throw the iterate away. It then keeps a pair if
+    the cosine of s and y exceeds the threshold.
+    """
+
+    most_growth: ArrayLike = 100.0
+    cosine_threshold: ArrayLike = 0.01
+
+    def check(self) -> None:
+        checks.interval("most_growth", self.most_growth, low=1)
+        checks.interval("cosine_threshold", self.cosine_threshold, 1)
+
+    def review(self, pair: Pair, estimate: Estimate) -> tuple[Pair, jax.Array]:
+        most = algebra.setting(self.most_growth, pair.sy) * estimate.initial.scale
+        pair = pair.changed(y=algebra.scale(jnp.fmax(1, pair.sy / pair.yy / most), pair.y))
+        return CautiousTest(0.0, self.cosine_threshold).review(pair, estimate)
+
+
 class PowellDamping(NamedTuple):
     """Moves s towards H y until s.y >= damping y.Hy (eq. 4.3). It keeps every pair."""
 

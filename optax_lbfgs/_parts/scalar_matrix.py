@@ -25,8 +25,15 @@ class ScalarMatrix(NamedTuple):
 
     rescale: bool = True
 
+    @property
+    def gathers(self) -> bool:
+        return False
+
     def init(self, params: Tree, history: History) -> ScalarState:
         return ScalarState(jnp.ones((), history.sy.dtype), jnp.zeros_like(history.sy))
+
+    def observe(self, state: ScalarState, updates: Tree, usable: jax.Array) -> ScalarState:
+        return state
 
     def absorb(self, state: ScalarState, pair: Pair, slot: jax.Array, yy: jax.Array) -> ScalarState:
         new = jnp.arange(len(yy), dtype=slot.dtype) == slot

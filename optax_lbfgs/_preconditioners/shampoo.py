@@ -29,6 +29,10 @@ class Shampoo(NamedTuple):
     max_preconditioner_dim: int
     fold: bool
 
+    @property
+    def name(self) -> str:
+        return "shampoo"
+
     def factors(self, leaf: jax.Array) -> Grid:
         longest = checks.static("max_preconditioner_dim", self.max_preconditioner_dim)
         shape = _folded(leaf.shape, longest if checks.static("fold", self.fold) else 1)

@@ -22,6 +22,10 @@ class Soap(NamedTuple):
     update_frequency: int
     max_preconditioner_dim: int
 
+    @property
+    def name(self) -> str:
+        return "soap"
+
     def factors(self, leaf: jax.Array) -> Axes:
         longest = checks.static("max_preconditioner_dim", self.max_preconditioner_dim)
         is_vector = sum(size > 1 for size in leaf.shape) < 2

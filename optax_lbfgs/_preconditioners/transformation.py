@@ -49,6 +49,10 @@ class Tick(NamedTuple):
 class Rule(Protocol):
     """A NamedTuple of settings that preconditions the leaves."""
 
+    @property
+    def name(self) -> str:
+        """The key of its factors in the state, so that no other rule's checkpoint is taken."""
+
     def factors(self, leaf: jax.Array) -> Any:
         """A leaf's factors before the first step."""
 
@@ -81,11 +85,12 @@ def scale_by_rule(
 
     def init(params: Tree) -> PreconditionerState:
         params = jax.tree.map(algebra.widen, trainable(params))
+        factors = list(map(rule.factors, jax.tree.leaves(params)))
         return PreconditionerState(
             mean=algebra.zeros(params),
             variance=algebra.zeros(jax.tree.map(jnp.real, params)),
             # A lone flag tells `optax.tree_map_params` to leave the factors alone.
-            factors=list(map(rule.factors, jax.tree.leaves(params))) or jnp.zeros((), bool),
+            factors={rule.name: factors or jnp.zeros((), bool)},
             steps=jnp.zeros((), jnp.int32),
             skips=Skips.none(),
         )
@@ -122,7 +127,9 @@ def _step(
     tick = Tick(count_if(usable, state.steps), usable)
 
     gradients = [jnp.where(usable, algebra.widen(g), 0) for g in jax.tree.leaves(updates)]
-    old = map(Leaf, jax.tree.leaves(state.mean), jax.tree.leaves(state.variance), state.factors)
+    old = map(
+        Leaf, jax.tree.leaves(state.mean), jax.tree.leaves(state.variance), state.factors[rule.name]
+    )
     directions, leaves = rule.step(list(old), gradients, tick)
     decayed = algebra.scale(algebra.setting(decay, like), jax.tree.leaves(params))
 
@@ -131,7 +138,7 @@ def _step(
     return skips.mask(optax.tree.add(directions, decayed)), PreconditionerState(
         mean=jax.tree.unflatten(jax.tree.structure(state.mean), means),
         variance=jax.tree.unflatten(jax.tree.structure(state.variance), variances),
-        factors=factors,
+        factors={rule.name: factors},
         steps=tick.steps,
         skips=skips,
     )

@@ -19,11 +19,13 @@ class Growth(NamedTuple):
 
     The norm test asks that Var(g_i) / |S| <= theta^2 |g|^2. The inner-product test asks that
     Var(H g_i . H g) / |S| <= theta^2 |H g|^4, with H = I unless the method has its own.
+    Whatever they say, each step multiplies the size by `least_growth` or more.
     """
 
     test: str
     theta: float
     variance_size: int
+    least_growth: float
 
     def subset(self, loss: FiniteSum, batch: Batch) -> Sample:
         """The examples for a variance. A batch of all the data has none, and needs none."""
@@ -48,8 +50,9 @@ class Growth(NamedTuple):
             z = multiply(algebra.scale(1 / algebra.dot(u, u, batch.value), u))
             ratio = loss.slope_variance(params, z, jnp.ones_like(batch.value), subset)
         needed = jnp.ceil(jnp.nan_to_num(ratio) / self.theta**2)
-        most = _MOST_GROWTH * jnp.asarray(size, needed.dtype)
-        wanted = jnp.minimum(needed, jnp.minimum(most, 2.0**30)).astype(jnp.int32)
+        now = jnp.asarray(size, needed.dtype)
+        wanted = jnp.maximum(jnp.minimum(needed, _MOST_GROWTH * now), self.least_growth * now)
+        wanted = jnp.ceil(jnp.minimum(wanted, 2.0**30)).astype(jnp.int32)
         more = jnp.clip(wanted, size, len(loss)) - size
         extra = loss.evaluate(params, Sample(start + size, more))
         return batch.joined(extra), subset.size + more

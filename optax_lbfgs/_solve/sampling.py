@@ -7,7 +7,6 @@ import jax.numpy as jnp
 
 from optax_lbfgs._engine import algebra
 from optax_lbfgs._engine.algebra import Tree
-from optax_lbfgs._engine.call import trainable
 from optax_lbfgs._engine.memory import Memory, PairReport
 from optax_lbfgs._engine.skips import Skips
 from optax_lbfgs._sampling.finite_sum import FiniteSum
@@ -73,7 +72,7 @@ class Sampler:
     def start(self, params: Tree) -> SamplingState:
         order = jax.random.permutation(jax.random.key(self.limits.seed), self.length)
         order, zero = order.astype(jnp.int32), jnp.zeros((), jnp.int32)
-        unknown = jnp.full((), jnp.nan, algebra.scalar_dtype(trainable(params)))
+        unknown = jnp.full((), jnp.nan, algebra.scalar_dtype(params))
         return SamplingState(
             params=params,
             method=self.plan.optimizer.start(self._loss(order), params),

@@ -20,7 +20,7 @@ def loss_entry(entry):
 def history_entry(entry):
     """The entries that keep a history."""
     if entry.size_name is None:
-        pytest.skip("keeps a dense matrix, not a history")
+        pytest.skip("keeps no history")
     return entry
 
 
@@ -30,3 +30,27 @@ def fixed_step_entry(entry):
     if entry.searches:
         pytest.skip("its search fixes the step: see test_line_search.py")
     return entry
+
+
+@pytest.fixture
+def secant_entry(entry):
+    """The entries that store their pairs as measured."""
+    if not entry.secant:
+        pytest.skip("keeps no pairs, or damps them")
+    return entry
+
+
+@pytest.fixture
+def sharded_entry(entry):
+    """The entries whose state is sharded."""
+    if entry.buffer is None:
+        pytest.skip("its dense matrix is replicated")
+    return entry
+
+
+@pytest.fixture
+def scalar_entry(fixed_step_entry):
+    """The entries with a scalar initial matrix and no line search."""
+    if fixed_step_entry.gathers:
+        pytest.skip("Kronecker factors gather each leaf")
+    return fixed_step_entry

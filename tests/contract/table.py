@@ -9,26 +9,46 @@ import jax.numpy as jnp
 import optax
 
 import optax_lbfgs
+from optax_lbfgs._preconditioners.transformation import PreconditionerState
 from tests.support import random_tree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Entry:
-    """A factory, and settings under which it fills and wraps its history within `STEPS`."""
+    """A factory, and settings under which it fills and wraps its history within `STEPS`.
+
+    Attributes:
+        buffer: A field of its state that is sharded like the parameters, if it has one.
+        gathers: Whether it has Kronecker factors, which need each leaf whole.
+        secant: Whether it stores its pairs as measured, and rejects those that bend down.
+    """
 
     factory: Callable
     settings: dict
     needs_loss: bool = False
     searches: bool = False
     size_name: str | None = "history_size"
+    buffer: str | None = "pairs"
+    gathers: bool = False
+    secant: bool = True
 
     @property
     def name(self):
         return self.factory.__name__
 
+    @property
+    def normalises(self):
+        """Whether it divides by the gradient's running modulus, as Adam does."""
+        return "eps" in self.settings
+
     def __call__(self, **changes):
         return self.factory(**self.settings | changes)
 
+
+_SEARCH_ALONE = {"needs_loss": True, "searches": True, "size_name": None}
+_NO_PAIRS = {"size_name": None, "buffer": "mean", "gathers": True, "secant": False}
+# At a constant rate, Adam's relatives settle only once eps outweighs the gradient.
+_SETTLING = {"learning_rate": 1.0, "eps": 4.0, "b2": 0.7, "update_frequency": 4}
 
 TABLE = [
     Entry(
@@ -43,8 +63,29 @@ TABLE = [
         needs_loss=True,
         searches=True,
         size_name="memory_size",
+        gathers=True,
     ),
-    Entry(optax_lbfgs.bfgs, {"learning_rate": 1.0}, needs_loss=True, searches=True, size_name=None),
+    Entry(optax_lbfgs.bfgs, {"learning_rate": 1.0}, **_SEARCH_ALONE, buffer=None),
+    Entry(optax_lbfgs.nonlinear_cg, {"learning_rate": 1.0}, **_SEARCH_ALONE, buffer="p"),
+    Entry(
+        optax_lbfgs.sqn,
+        {"learning_rate": 0.2, "history_size": 3, "update_frequency": 2},
+        needs_loss=True,
+    ),
+    Entry(
+        optax_lbfgs.momentum_lbfgs,
+        {"learning_rate": 0.2, "history_size": 3, "update_frequency": 2, "smoothing": 0.5}
+        | {"momentum": 0.3},
+        secant=False,
+    ),
+    Entry(
+        optax_lbfgs.whitened_lbfgs,
+        _SETTLING | {"history_size": 3, "update_frequency": 2, "momentum": 0.3, "damping": 0.7},
+        gathers=True,
+        secant=False,
+    ),
+    Entry(optax_lbfgs.shampoo, _SETTLING | {"b1": 0.3, "matrix_eps": 0.1}, **_NO_PAIRS),
+    Entry(optax_lbfgs.soap, _SETTLING | {"b1": 0.3}, **_NO_PAIRS),
 ]
 STEPS = 22
 SHAPES = {"kernel": (8, 16), "bias": (16,), "gain": ()}
@@ -89,6 +130,13 @@ def train(tx, params, steps=STEPS, loss=bowl, **extra):
     return jax.jit(run)(params, tx.init(params))
 
 
+def assert_learned(state):
+    """It has accepted pairs or, if it keeps none, taken in gradients."""
+    nodes = jax.tree.leaves(state, lambda node: isinstance(node, PreconditionerState))
+    steps = [node.steps for node in nodes if isinstance(node, PreconditionerState)]
+    assert jax.tree.leaves(steps or optax_lbfgs.diagnostics(state).pairs_accepted)[0] > 3
+
+
 def assert_trained(params, state, origin=None):
     assert bowl(params) < 0.02 * bowl(start() if origin is None else origin)
-    assert optax_lbfgs.diagnostics(state).pairs_accepted > 3
+    assert_learned(state)

@@ -1,5 +1,6 @@
 """Saving and restoring. Run as a module, it is the new process that resumes."""
 
+import functools
 import gc
 import sys
 from pathlib import Path
@@ -19,6 +20,11 @@ SAVED_AT = 14  # In mid-window, with a history that has filled.
 
 def fresh(tx):
     return {"params": start(), "state": tx.init(start())}
+
+
+@functools.cache
+def stored(entry):
+    return serialization.to_bytes(fresh(entry()))
 
 
 def midway(tx):
@@ -95,7 +101,7 @@ def test_another_model_is_named(entry):
 def test_another_optimizer_is_refused(entry):
     for other in set(TABLE) - {entry}:
         with pytest.raises(ValueError, match="do not match"):
-            serialization.from_bytes(fresh(entry()), serialization.to_bytes(fresh(other())))
+            serialization.from_bytes(fresh(entry()), stored(other))
 
 
 if __name__ == "__main__":

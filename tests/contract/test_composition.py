@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import optax_lbfgs
-from tests.contract.table import STEPS, assert_trained, bowl, start, step, train
+from tests.contract.table import STEPS, assert_learned, assert_trained, bowl, start, step, train
 
 LINKS = {
     "clip": lambda: optax.clip_by_global_norm(8.0),
@@ -22,11 +22,11 @@ def test_chain(entry, link, order):
     assert_trained(*train(optax.chain(*[LINKS[link](), entry()][::order]), start(), 2 * STEPS))
 
 
-def test_s_is_a_difference_of_parameters_whatever_follows(entry):
+def test_s_is_a_difference_of_parameters_whatever_follows(secant_entry):
     def curvature_two(x):
         return jnp.sum(x**2)
 
-    _, state = train(optax.chain(entry(), optax.scale(0.1)), jnp.ones(3), 8, curvature_two)
+    _, state = train(optax.chain(secant_entry(), optax.scale(0.1)), jnp.ones(3), 8, curvature_two)
     assert optax_lbfgs.diagnostics(state).initial_scale == pytest.approx(0.5, rel=1e-4)
 
 
@@ -57,10 +57,10 @@ def test_nothing_ahead_bends_same_batch_curvature(loss_entry, wrapper, pass_grad
     for target in 3 * jax.random.normal(jax.random.key(0), (12, 4)):
         x, state = noisy_step(x, state, target)
     report = optax_lbfgs.diagnostics(state)
-    assert (report.pairs_accepted, report.pairs_rejected) == (
-        3 if wrapper == "accumulate" else 11,
-        0,
+    windows = (4 if wrapper == "accumulate" else 12) // loss_entry.settings.get(
+        "update_frequency", 1
     )
+    assert (report.pairs_accepted, report.pairs_rejected) == (windows - 1, 0)
     assert report.initial_scale == pytest.approx(1, rel=1e-2)
 
 
@@ -126,7 +126,7 @@ def test_frozen_parameters(entry, how):
     bias = {"bias": params.pop("bias")}
     alone, _ = train(entry(), params, loss=lambda rest: coupled(rest | bias))
     chex.assert_trees_all_close(trained, alone | bias, atol=1e-4)
-    assert optax_lbfgs.diagnostics(state).pairs_accepted > 3
+    assert_learned(state)
 
 
 @pytest.mark.parametrize("how", ["masked", "partition"])
@@ -145,6 +145,6 @@ def test_tree_map_params_reaches_the_buffers_alone(entry):
     params, state = train(tx, start(), 8)
     wiped = optax.tree_map_params(tx, lambda leaf, param: 0 * leaf * param, state, params)
     chex.assert_trees_all_equal(optax_lbfgs.diagnostics(wiped), optax_lbfgs.diagnostics(state))
-    buffer = "pairs" if entry.size_name else "grad"
+    buffer = entry.buffer or "grad"
     assert optax.tree.norm(optax.tree.get(state, buffer)) > 0
     assert optax.tree.norm(optax.tree.get(wiped, buffer)) == 0

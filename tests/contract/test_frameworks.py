@@ -9,8 +9,7 @@ from flax import linen as nn
 from flax import nnx
 from jax.sharding import PartitionSpec as P
 
-import optax_lbfgs
-from tests.contract.table import train
+from tests.contract.table import assert_learned, train
 from tests.contract.test_sharding import make_mesh
 
 INPUTS = jnp.sin(jnp.arange(64.0 * 8).reshape(64, 8) ** 2)
@@ -23,7 +22,7 @@ def error(outputs):
 
 def assert_fitted(outputs, state):
     assert error(outputs) < 0.02 * error(0)
-    assert optax_lbfgs.diagnostics(state).pairs_accepted > 3
+    assert_learned(state)
 
 
 def test_linen_boxes_name_the_history_axis(history_entry):
@@ -36,7 +35,7 @@ def test_linen_boxes_name_the_history_axis(history_entry):
 
 
 @pytest.mark.parametrize("mode", ["automatic", "explicit"])
-def test_an_nnx_optimizer_on_a_mesh(history_entry, mode):
+def test_an_nnx_optimizer_on_a_mesh(sharded_entry, mode):
     @nnx.jit
     def step(model, optimizer):
         graph = nnx.graphdef(model)
@@ -52,14 +51,14 @@ def test_an_nnx_optimizer_on_a_mesh(history_entry, mode):
     with jax.set_mesh(make_mesh(mode)):
         metadata = {"out_sharding": (None, "b")}
         model = nnx.Linear(8, 16, kernel_metadata=metadata, rngs=nnx.Rngs(0))
-        optimizer = nnx.Optimizer(model, history_entry(), wrt=nnx.Param)
+        optimizer = nnx.Optimizer(model, sharded_entry(), wrt=nnx.Param)
         for _ in range(60):
             step(model, optimizer)
             # Virtual devices can deadlock when many steps with collectives are queued at once.
             jax.block_until_ready(nnx.state(model))
         assert_fitted(model(INPUTS), optimizer)
-        rows = optax.tree.get(nnx.as_pure(optimizer.opt_state), "pairs")["kernel"]
-        assert rows.addressable_shards[0].data.shape == (len(rows), 8, 4)
+        rows = optax.tree.get(nnx.as_pure(optimizer.opt_state), sharded_entry.buffer)["kernel"]
+        assert rows.addressable_shards[0].data.shape == (*rows.shape[:-1], 4)
 
 
 def test_an_equinox_model(entry):

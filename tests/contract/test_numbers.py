@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import optax_lbfgs
-from tests import literal
+from tests.literal import thesis as literal
 from tests.contract.table import STEPS, assert_trained, bowl, scan, start, step, train
 from tests.support import all_finite, flat
 
@@ -50,8 +50,9 @@ def test_complex_leaves_act_as_pairs_of_reals(entry, x64):
 
     z, _ = train(entry(), jnp.array([1 + 1j, 2 + 2j]), 12, loss)
     parts, _ = train(entry(), jnp.array([[1.0, 2], [1, 2]]), 12, lambda p: loss(p[0] + 1j * p[1]))
-    np.testing.assert_allclose(z, parts[0] + 1j * parts[1], atol=1e-9)
     assert loss(train(entry(), z, 200, loss)[0]) < 1e-20
+    if not entry.normalises:  # There the two parts share one modulus.
+        np.testing.assert_allclose(z, parts[0] + 1j * parts[1], atol=1e-9)
 
 
 def test_a_bfloat16_history(history_entry, strict):
@@ -61,10 +62,10 @@ def test_a_bfloat16_history(history_entry, strict):
     chex.assert_trees_all_close(params, train(history_entry(), start())[0], atol=0.02)
 
 
-def test_float16_with_tiny_curvature(fixed_step_entry):
+def test_float16_with_tiny_curvature(scalar_entry):
     params = jnp.full(4, 2e-3, jnp.float16)
     params, state = train(
-        fixed_step_entry(), params, 8, lambda x: jnp.sum(x.astype(jnp.float32) ** 2) / 2
+        scalar_entry(), params, 8, lambda x: jnp.sum(x.astype(jnp.float32) ** 2) / 2
     )
     report = optax_lbfgs.diagnostics(state)
     assert 0 < report.last_curvature < 1e-5
@@ -72,6 +73,7 @@ def test_float16_with_tiny_curvature(fixed_step_entry):
     assert all_finite((params, state))
 
 
+@pytest.mark.usefixtures("secant_entry")
 def test_negative_curvature_is_skipped_and_descent_goes_on(fixed_step_entry):
     x, state = train(fixed_step_entry(), jnp.asarray(0.1), 4, jnp.cos)
     report = optax_lbfgs.diagnostics(state)
@@ -133,8 +135,13 @@ def test_a_finite_spike_does_not_freeze_a_clipped_run(entry):
 
 def test_a_diverging_run_does_not_freeze(fixed_step_entry):
     params, state = train(fixed_step_entry(), start(), 400, lambda p: -bowl(p))
-    assert optax_lbfgs.diagnostics(state).diverged
-    assert np.isnan(flat(params)).all()
+    if fixed_step_entry.normalises:  # Its steps are bounded, so it only drifts.
+        assert bowl(scan(fixed_step_entry(), params, state, 400, lambda p: -bowl(p))[0]) > 2 * bowl(
+            params
+        )
+    else:
+        assert optax_lbfgs.diagnostics(state).diverged
+        assert np.isnan(flat(params)).all()
 
 
 FACTORS = [1.0, 1.0, 0.0, -1.0, 1e30, -1e30, 1e-30, 1e15, 1e-15, np.nan, np.inf]

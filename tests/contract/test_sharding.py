@@ -13,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optax_lbfgs
-from tests.contract.table import scan, start, step, train
+from tests.contract.table import assert_learned, scan, start, step, train
 from tests.support import random_tree
 
 # A leaf for each form of product, split along first, last and both axes, and a replicated one.
@@ -69,38 +69,40 @@ def on_one_device(tx):
     return train(tx, params, loss=lambda p: loss(p, weights))
 
 
-def assert_history_is_split(state):
-    for key, rows in optax.tree.get(state, "pairs").items():
-        shard = rows.addressable_shards[0].data
-        assert (len(shard), shard.size) == (len(rows), rows.size // (1 if key == "gain" else 8))
+def assert_is_split(state, buffer):
+    for key, rows in optax.tree.get(state, buffer).items():
+        shard, stacked = rows.addressable_shards[0].data, buffer == "pairs"
+        assert shard.shape[:stacked] == rows.shape[:stacked]
+        assert shard.size == rows.size // (1 if key == "gain" else 8)
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_eight_devices_match_one(history_entry, mode):
-    if history_entry.searches and mode == "shard_map":
+def test_eight_devices_match_one(sharded_entry, mode):
+    if (sharded_entry.searches or sharded_entry.gathers) and mode == "shard_map":
         with pytest.raises(ValueError, match="outside shard_map"):
-            sharded(scan, history_entry(), mode, make_mesh())
-        pytest.skip("optax's line searches do not sum over devices")
+            sharded(scan, sharded_entry(), mode, make_mesh())
+        pytest.skip("line searches and Kronecker factors refuse split leaves")
     mesh = make_mesh(mode)
     with jax.set_mesh(mesh):
-        run, arguments = sharded(scan, history_entry(), mode, mesh)
+        run, arguments = sharded(scan, sharded_entry(), mode, mesh)
         params, state = run(*arguments)
-        assert_history_is_split(state)
-        assert_history_is_split(history_entry().init(arguments[0]))
+        assert_is_split(state, sharded_entry.buffer)
+        assert_is_split(sharded_entry().init(arguments[0]), sharded_entry.buffer)
         accepted = optax_lbfgs.diagnostics(state).pairs_accepted.item()
-    expected, own = on_one_device(history_entry())
+    expected, own = on_one_device(sharded_entry())
     chex.assert_trees_all_close(jax.device_get(params), expected, atol=1e-4)
-    assert accepted == optax_lbfgs.diagnostics(own).pairs_accepted > 3
+    assert accepted == optax_lbfgs.diagnostics(own).pairs_accepted
+    assert_learned(own)
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_step_only_reduces_a_few_scalars(fixed_step_entry, mode):
+def test_a_step_only_reduces_a_few_scalars(scalar_entry, mode):
     mesh, counts = make_mesh(mode), []
     for history in (2, 12):
         with jax.set_mesh(mesh):
-            text = sharded(
-                step, fixed_step_entry(**{fixed_step_entry.size_name: history}), mode, mesh
-            )[0].as_text()
+            text = sharded(step, scalar_entry(**{scalar_entry.size_name: history}), mode, mesh)[
+                0
+            ].as_text()
         assert not re.search(r"all-gather|all-to-all|collective-permute", text)
         reductions = re.findall(r"= (.*) all-reduce(?:-start)?\(", text)
         lengths = re.findall(r"\[([\d,]+)\]", "".join(reductions))
@@ -120,15 +122,15 @@ def test_shard_map_over_separate_models_does_not_mix_them(fixed_step_entry):
     chex.assert_trees_all_close(last, train(tx, models[-1])[0], atol=1e-4)
 
 
-def test_state_saved_on_one_mesh_restores_onto_another(history_entry, tmp_path):
-    tx, half = history_entry(), functools.partial(scan, steps=11)
+def test_state_saved_on_one_mesh_restores_onto_another(sharded_entry, tmp_path):
+    tx, half = sharded_entry(), functools.partial(scan, steps=11)
     run, arguments = sharded(half, tx, "automatic", make_mesh())
     resume, (*target, weights) = sharded(half, tx, "automatic", make_mesh(shape=(8, 1)))
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "saved", list(run(*arguments)))
         checkpointer.wait_until_finished()
         params, state = checkpointer.restore(tmp_path / "saved", target)
-    assert_history_is_split(state)
+    assert_is_split(state, sharded_entry.buffer)
     params, _ = jax.device_get(resume(params, state, weights))
     chex.assert_trees_all_close(params, on_one_device(tx)[0], atol=1e-4)
 

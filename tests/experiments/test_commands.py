@@ -6,17 +6,10 @@ import numpy as np
 import pytest
 
 from experiments import optimizers
-from experiments.__main__ import main
 from experiments.benchmarks.interfaces import INTERFACES
 from experiments.benchmarks.trees import TREES
 from tests.experiments.test_data import write_mnist
 from tests.support import python
-
-
-@pytest.fixture
-def command(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return lambda line: (main(line.split()), *capsys.readouterr())
 
 
 @pytest.mark.parametrize("name", optimizers.OPTIMIZERS)
@@ -25,8 +18,17 @@ def test_default_settings_train_the_digits(command, tmp_path, name):
     summary = json.loads(out.splitlines()[-1])
     assert status == 0
     assert summary["final_objective"] < 0.3
-    assert name not in optimizers.OURS or summary["pairs_accepted"] > 5
+    assert not optimizers.OPTIMIZERS[name].has_pairs or summary["pairs_accepted"] > 5
     assert (tmp_path / "runs" / "lin-digits-1.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("name", optimizers.OPTIMIZERS)
+def test_default_settings_train_a_nonconvex_workload(command, name):
+    # A dense matrix makes each of this method's steps slow.
+    steps = 300 if name == "bfgs" else 2000
+    status, out, _ = command(f"train mlp-digits --optimizer {name} --steps {steps} --json")
+    assert status == 0
+    assert json.loads(out)["final_objective"] < 0.5
 
 
 def test_a_short_run_warns_and_a_second_keeps_the_first_plot(command, tmp_path):
@@ -36,7 +38,7 @@ def test_a_short_run_warns_and_a_second_keeps_the_first_plot(command, tmp_path):
         assert status == 0
         assert out.count("after 7 steps") == 3
         assert "stochastic_lbfgs accepted no pair" in err
-    assert len(list((tmp_path / "runs").iterdir())) == 2
+    assert len(list(tmp_path.glob("runs/*.png"))) == 2
 
 
 def test_a_diverged_run_says_so(command):
@@ -54,13 +56,20 @@ def test_a_diverged_run_says_so(command):
         ("train lin-digits --learning-rate nan", "positive"),
         ("train lin-digits --update-frequency 99999999", "update_frequency"),
         ("train lin-digits --optimizer adam --update-frequency 5", "leave it out"),
+        ("train lin-digits --optimizer newton_cg --learning-rate 1", "leave it out"),
+        ("train lin-digits --optimizer newton_cg --set batch_size=5000", "larger than the data"),
+        ("train lin-digits --set momentum=high", "momentum"),
+        ("train lin-digits --optimizer adam --set b1=high", "b1"),
+        ("train lin-digits --batch-size 5000", "--batch-size"),
+        ("train lin-digits --devices 99", "--devices"),
         ("train lin-mnist", "--data-dir"),
         ("train lin-mnist --data-dir nowhere", "train-images-idx3-ubyte"),
         ("benchmark --tree oak", "resnet18"),
         ("", "--help"),
     ],
 )
-def test_bad_input_gets_one_line(command, line, advice):
+def test_bad_input_gets_one_line(command, monkeypatch, line, advice):
+    monkeypatch.setenv("TFDS_DATA_DIR", "nowhere")
     status, out, err = command(line)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert advice in err

@@ -1,0 +1,84 @@
+"""The rules of the race. docs/minibatch.md states them."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from experiments.minibatch.trials import Ending
+
+# Maps a rate, a schedule's length and a seed to a run's ending.
+Train = Callable[[float, int, int], Ending]
+
+# For each workload and batch size, the steps that Adam gets.
+COURSES = {
+    "mlp-mnist": {64: 4000, 1024: 1000},
+    "autoencoder-mnist": {64: 4000, 1024: 1000},
+    "transformer-text": {8: 2000, 48: 600},
+    "cnn-cifar10": {32: 2000, 256: 600},
+    "lin-mnist": {64: 4000, 1024: 1000},
+}
+BASELINE, OURS = "adamw", "whitened_lbfgs"
+CONTESTANTS: dict[str, tuple[str, dict[str, Any]]] = {
+    BASELINE: ("adamw", {}),
+    OURS: ("whitened_lbfgs", {}),
+    "soap": ("soap", {}),
+    "soap-50": ("soap", {"update_frequency": 50}),
+    "muon": ("muon", {}),
+    "shampoo": ("shampoo", {}),
+    "kfac": ("kfac", {}),
+    "sgdm": ("sgdm", {}),
+    "stochastic_lbfgs": ("stochastic_lbfgs", {"update_frequency": 100}),
+}
+NO_PAIRS = ("whitened_lbfgs", {"update_frequency": 10_000_000})
+
+_SHORTEST, _LONGEST = -8, 2  # Rungs: a sixteenth of Adam's steps, and twice them.
+_MOST_MOVES = 9
+
+
+def rate_at(place: int) -> float:
+    """Rates lie three to a decade."""
+    return float(f"{10 ** (place / 3):.2g}")
+
+
+def tune(loss_at: Callable[[float], float], usual: float) -> int:
+    """Walks from the usual rate to the place of one that beats both its neighbours."""
+    place = round(3 * math.log10(usual))
+    for _ in range(_MOST_MOVES):
+        # In a tie of diverged runs the lowest rate wins, so the walk goes down.
+        best = min((place - 1, place, place + 1), key=lambda near: loss_at(rate_at(near)))
+        if best == place:
+            break
+        place = best
+    return place
+
+
+class Arrival(NamedTuple):
+    """The shortest schedule that ends at a target, or infinity, and the run just past it."""
+
+    steps: float
+    rung: int
+    ending: Ending
+
+
+def arrival(train: Train, rate: float, budget: int, seed: int, target: float, rung: int) -> Arrival:
+    """Tries lengths a factor of root two apart, from `rung`, and interpolates in logarithms."""
+
+    def run(rung: int) -> Ending:
+        return train(rate, max(1, round(budget * 2 ** (rung / 2))), seed)
+
+    while run(rung).loss > target:
+        if rung >= _LONGEST:
+            return Arrival(math.inf, rung, run(rung))
+        rung += 1
+    while rung > _SHORTEST and run(rung - 1).loss <= target:
+        rung -= 1
+    place, reached = float(rung), max(run(rung).loss, 1e-30)
+    if rung > _SHORTEST:
+        place -= math.log(target / reached) / math.log(run(rung - 1).loss / reached)
+    return Arrival(budget * 2 ** (place / 2), rung, run(rung))
+
+
+def good_rates(loss_at: Callable[[float], float], best: int) -> int:
+    """How many of the seven rates within tenfold of the best end within a quarter of its loss."""
+    losses = [loss_at(rate_at(place)) for place in range(best - 3, best + 4)]
+    return sum(loss <= 1.25 * min(losses) for loss in losses)
