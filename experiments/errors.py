@@ -3,3 +3,7 @@
 
 class UserError(Exception):
     """Bad input. The message names the cause and says what to do."""
+
+
+class MissingExtra(UserError):
+    """An optional package is not installed."""

@@ -1,5 +1,6 @@
 """K-FAC (Martens and Grosse) from kfac-jax, as a transformation."""
 
+import importlib
 from typing import Any
 
 import jax
@@ -8,6 +9,13 @@ import optax
 
 from experiments.errors import UserError
 from experiments.workloads import Problem
+
+
+def _evaluate(equation: Any, inputs: list[Any]) -> list[Any]:
+    """Stands in for kfac-jax 0.0.8's own, which expects `get_bind_params` as before jax 0.10."""
+    primitive = equation.primitive
+    outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    return outputs if primitive.multiple_results else [outputs]
 
 
 def kfac(
@@ -29,6 +37,9 @@ def kfac(
         import kfac_jax
     except ImportError as error:
         raise UserError("kfac needs `pip install --group kfac`.") from error
+    importlib.import_module("kfac_jax._src.tag_graph_matcher").__dict__["eval_jaxpr_eqn"] = (
+        _evaluate
+    )
 
     def loss(params: Any, inputs: Any) -> jax.Array:
         outputs, targets, _ = problem.predict(params, *inputs)
@@ -43,7 +54,6 @@ def kfac(
     curvature = kfac_jax.OptaxPreconditioner(
         loss,
         damping=damping,
-        curvature_update_period=max(1, update_frequency // 5),
         inverse_update_period=update_frequency,
         batch_size_extractor=lambda inputs: len(inputs[1][0]),
         distributed_inverses=False,

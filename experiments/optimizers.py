@@ -111,7 +111,7 @@ OPTIMIZERS = {
     "adam": Optimizer(optax.adam, 0.003),
     "adamw": Optimizer(optax.adamw, 0.003),
     "muon": Optimizer(muon, 0.01),
-    "kfac": Optimizer(kfac, 0.03),
+    "kfac": Optimizer(kfac, 0.03, gradients=2),
 }
 
 
@@ -130,11 +130,10 @@ def build(problem: Problem, plan: Plan, rate: Any, steps: ArrayLike) -> Any:
 def gradients_per_step(plan: Plan) -> float:
     """What a step of a transformation evaluates, in batches."""
     entry = OPTIMIZERS[plan.optimizer]
-    if plan.optimizer not in ("sqn", "kfac"):
+    if plan.optimizer != "sqn":
         return entry.gradients or 0
     usual = signature(entry.factory).parameters["update_frequency"].default
-    period = plan.options.get("update_frequency", usual)
-    return 1 + 1 / (period if plan.optimizer == "sqn" else max(1, period // 5))
+    return 1 + 1 / plan.options.get("update_frequency", usual)
 
 
 def check(problem: Problem, plan: Plan) -> None:

@@ -48,6 +48,8 @@ def plans(
 
     def plan(name: str) -> Plan:
         options = _DEFAULTS.get(workload, {}).get(name, {})
+        if name == "shampoo" and not changes.get("fold"):
+            options = options | published.UNFOLDED.get(workload, {})
         options = options | {key: changes[key] for key in changes if key in known[name]}
         rate = options.pop("learning_rate", OPTIMIZERS[name].rate)
         rates = rate if isinstance(rate, list) else [rate]

@@ -17,8 +17,8 @@ from optax_lbfgs._engine.history import History
 from optax_lbfgs._engine.memory import Memory
 from optax_lbfgs._parts import fitted_matrix
 from optax_lbfgs._parts.safeguards import CautiousTest
-from tests.literal import thesis as literal
 from tests.contract.test_sharding import make_mesh
+from tests.literal import thesis as literal
 from tests.support import all_finite, flat, random_tree
 
 pytestmark = pytest.mark.usefixtures("x64")

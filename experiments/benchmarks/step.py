@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from experiments.benchmarks.interfaces import Interface, Params
+from experiments.benchmarks.interfaces import Interface, Params, curvature_of
+from experiments.benchmarks.subjects import Subject
 from experiments.benchmarks.trees import Shapes
 
 
@@ -40,37 +41,40 @@ def _draw(shapes: Shapes, seed: int, devices: int) -> Params:
 
 
 @jax.jit
-def _gradient(params: Params, noise: Params, index: int) -> Params:
+def _gradient(params: Params, noise: Params, index: int, curvature: Params | None) -> Params:
     """A bowl's gradient plus noise. Its pairs are accepted, and most candidates lead."""
+    if curvature is not None:  # It must be the gradient of the loss that the optimizer gets.
+        return optax.tree.mul(curvature, params)
     return optax.tree.add_scale(params, 1e-3 * jnp.cos(index), noise)
 
 
 class _Runner:
-    def __init__(self, interface: Interface, noise: Params) -> None:
+    def __init__(self, interface: Interface, noise: Params, needs_loss: bool) -> None:
         self.params, self.noise, self.index = interface.params, noise, 0
+        self.curvature = curvature_of(noise) if needs_loss else None
         # optax's S and Y start as one buffer, which could not be donated.
         self.carry = jax.tree.map(jnp.copy, interface.carry)
         jax.clear_caches()
         began = time.perf_counter()
-        self.step = interface.step.lower(self.carry, noise).compile()
+        self.step = interface.step.lower(self.carry, noise, self.curvature).compile()
         self.compile_seconds = time.perf_counter() - began
 
     def seconds_per_step(self, steps: int) -> float:
         total = 0.0
         for _ in range(steps):
             self.index += 1
-            grads = _gradient(self.params(self.carry), self.noise, self.index)
+            grads = _gradient(self.params(self.carry), self.noise, self.index, self.curvature)
             jax.block_until_ready(grads)
             began = time.perf_counter()
-            self.carry = jax.block_until_ready(self.step(self.carry, grads))
+            self.carry = jax.block_until_ready(self.step(self.carry, grads, self.curvature))
             total += time.perf_counter() - began
         return total / steps
 
 
 def measure(
-    optimizers: Mapping[str, optax.GradientTransformation],
+    optimizers: Mapping[str, Subject],
     shapes: Shapes,
-    interface: Callable[[optax.GradientTransformation, Params], Interface],
+    interface: Callable[[Any, Params], Interface],
     *,
     steps: int,
     rounds: int,
@@ -80,8 +84,10 @@ def measure(
     noise = _draw(shapes, 1, devices)
     jax.block_until_ready(jax.jit(jnp.cos)(0.0))  # The compiler's own start-up is nobody's cost.
     runners = {
-        name: _Runner(interface(tx, _draw(shapes, 0, devices)), noise)
-        for name, tx in optimizers.items()
+        name: _Runner(
+            interface(subject.optimizer, _draw(shapes, 0, devices)), noise, subject.needs_loss
+        )
+        for name, subject in optimizers.items()
     }
     for runner in runners.values():
         runner.seconds_per_step(2)

@@ -93,7 +93,8 @@ class _Course:
                 )
             if arrivals[-1].steps == math.inf:
                 print(
-                    f"{self.cells} | {name} | {rate:g} | missed | | | {arrivals[-1].ending.loss:.4g} | | | |",
+                    f"{self.cells} | {name} | {rate:g} | missed | | | {arrivals[-1].ending.loss:.4g} "
+                    "| | | |",
                     flush=True,
                 )
                 return 0

@@ -25,6 +25,7 @@ class VGG11(nn.Module):
             for width in stage:
                 x = nn.relu(batch_norm(convolution(x, width), training))
             x = _pool(x)
+        x = x.reshape(len(x), -1)
         for _ in range(2):
             x = nn.Dropout(0.5, deterministic=not training)(nn.relu(dense(x, 4096)))
         return dense(x, self.classes)
@@ -58,15 +59,11 @@ class SmallConvNet(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, training: bool) -> jax.Array:
-        count = len(x)
-        x = x.reshape(count, 8, 4, 8, -1).swapaxes(2, 3).reshape(count * 8 * 8, -1)
-        x = nn.relu(dense(x, 16)).reshape(count, 8, 8, -1)
+        x = x.reshape(len(x), 8, 4, 8, -1).swapaxes(2, 3).reshape(len(x), 8, 8, -1)
+        x = nn.relu(dense(x, 16))
         for width, stride in ((16, 1), (32, 2)):
             padded = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
             shifts = itertools.product(range(3), repeat=2)
-            patches = jnp.concatenate(
-                [padded[:, i : i + 8 : stride, j : j + 8 : stride] for i, j in shifts], -1
-            )
-            x = nn.relu(dense(patches.reshape(-1, patches.shape[-1]), width))
-            x = x.reshape(*patches.shape[:-1], width)
-        return dense(x, self.classes)
+            patches = [padded[:, i : i + 8 : stride, j : j + 8 : stride] for i, j in shifts]
+            x = nn.relu(dense(jnp.concatenate(patches, -1), width))
+        return dense(x.reshape(len(x), -1), self.classes)

@@ -15,6 +15,7 @@ class Classifier(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, training: bool) -> jax.Array:
+        x = x.reshape(len(x), -1)
         for width in self.hidden:
             x = nn.relu(dense(x, width))
         return dense(x, self.classes)

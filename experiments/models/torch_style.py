@@ -17,9 +17,8 @@ def _uniform(fan_in: int) -> dict[str, Any]:
 
 
 def dense(x: jax.Array, width: int) -> jax.Array:
-    """`torch.nn.Linear`, on the flattened examples."""
-    x = x.reshape(len(x), -1)
-    return nn.Dense(width, **_uniform(x.shape[1]))(x)
+    """`torch.nn.Linear`."""
+    return nn.Dense(width, **_uniform(x.shape[-1]))(x)
 
 
 def convolution(

@@ -23,6 +23,8 @@ SETTINGS = {
     "resnet18-cifar100": _settings(5.0, 0.001, (0.001, 250), (2.5, 500), convex=False),
 }
 FOLDED = {"fold": True, "max_preconditioner_dim": 8192}
+# Not the thesis's: without folding, its rate of 0.25 is too high for Lin.
+UNFOLDED = {"lin-mnist": {"learning_rate": 0.025}}
 
 # For each table and row, an objective per workload.
 OBJECTIVES: dict[str, dict[Any, tuple[float, float, float]]] = {

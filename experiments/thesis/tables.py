@@ -38,7 +38,9 @@ class Scale(NamedTuple):
         if self.frequencies:
             notes.append(f"update frequencies narrowed to {sorted(self.frequencies)}")
         if not self.folded and any(plan.optimizer == "shampoo" for plan in plans):
-            notes.append("Shampoo unfolded")
+            notes.append(
+                "Shampoo unfolded" + ", at its own rate" * (problem.name in published.UNFOLDED)
+            )
         return notes
 
 
@@ -54,9 +56,9 @@ def rows(table: str, workload: str, scale: Scale) -> dict[Any, list[Plan]]:
 
     def plan(name: str, like: str | None = None, **changes: Any) -> Plan:
         options = published.SETTINGS[workload][like or name] | changes
+        if name == "shampoo":
+            options |= published.FOLDED if scale.folded else published.UNFOLDED.get(workload, {})
         rates = rates_around(options.pop("learning_rate"), scale.neighbours * (table != "6.6"))
-        if name == "shampoo" and scale.folded:
-            options |= published.FOLDED
         if name == "cautious_lbfgs":
             del options["convex"]
         return Plan(name, rates, options, scale.steps, scale.batch_size, scale.seed)

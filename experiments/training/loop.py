@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 import optax_lbfgs
 from experiments import optimizers
+from experiments.errors import UserError
 from experiments.training import folder as folders
 from experiments.training.batches import MOST_STEPS, BatchStepper
 from experiments.training.records import Curve, Outcome, Plan

@@ -4,7 +4,6 @@ import dataclasses
 import math
 from typing import Any
 
-
 _EXPLOSION = 1e6
 
 

@@ -66,7 +66,8 @@ def test_online_lbfgs_sees_one_draw_at_both_ends(command, pictures, monkeypatch)
         @nn.compact
         def __call__(self, x, training):
             x = batch_norm(convolution(x, 2, stride=8), training)
-            return dense(nn.Dropout(0.5, deterministic=not training)(x), self.classes)
+            x = nn.Dropout(0.5, deterministic=not training)(x)
+            return dense(x.reshape(len(x), -1), self.classes)
 
     small = workloads.WORKLOADS["vgg11-cifar10"]._replace(model=Small)
     monkeypatch.setitem(workloads.WORKLOADS, "vgg11-cifar10", small)
