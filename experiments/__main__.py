@@ -13,10 +13,13 @@ COMMANDS = {
     "train": "train a workload with one or more optimizers",
     "grid": "search learning rates and update frequencies",
     "reproduce": "rerun the thesis's tables and figure",
+    "compare": "compare methods on equal numbers of examples accessed",
     "race": "race line-search optimizers on PINNs and fits",
+    "redrawn-race": "race minimize against SOAP and Adam on redrawn points",
     "minibatch-race": "race mini-batch optimizers to tuned Adam's loss",
     "classical": "time lbfgs on classical test functions",
     "benchmark": "time one optimizer step",
+    "startup": "time imports and short runs in new processes",
 }
 
 

@@ -1,20 +1,19 @@
 """K-FAC (Martens and Grosse) from kfac-jax, as a transformation."""
 
-import importlib
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from experiments.errors import UserError
+from experiments.errors import MissingExtra
 from experiments.workloads import Problem
 
 
-def _evaluate(equation: Any, inputs: list[Any]) -> list[Any]:
+def _evaluate(eqn: Any, in_values: list[Any]) -> list[Any]:
     """Stands in for kfac-jax 0.0.8's own, which expects `get_bind_params` as before jax 0.10."""
-    primitive = equation.primitive
-    outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    primitive = eqn.primitive
+    outputs = primitive.bind(*in_values, **primitive.get_bind_params(eqn.params))
     return outputs if primitive.multiple_results else [outputs]
 
 
@@ -35,11 +34,10 @@ def kfac(
     """
     try:
         import kfac_jax
+        from kfac_jax._src import tag_graph_matcher
     except ImportError as error:
-        raise UserError("kfac needs `pip install --group kfac`.") from error
-    importlib.import_module("kfac_jax._src.tag_graph_matcher").__dict__["eval_jaxpr_eqn"] = (
-        _evaluate
-    )
+        raise MissingExtra("kfac needs `pip install --group kfac`.") from error
+    tag_graph_matcher.eval_jaxpr_eqn = _evaluate
 
     def loss(params: Any, inputs: Any) -> jax.Array:
         outputs, targets, _ = problem.predict(params, *inputs)
@@ -51,11 +49,14 @@ def kfac(
             kfac_jax.register_squared_error_loss(outputs, targets)
         return problem.losses(outputs, targets).mean()
 
+    def examples_in(inputs: Any) -> int:
+        return len(inputs[1][0])
+
     curvature = kfac_jax.OptaxPreconditioner(
         loss,
         damping=damping,
         inverse_update_period=update_frequency,
-        batch_size_extractor=lambda inputs: len(inputs[1][0]),
+        batch_size_extractor=examples_in,
         distributed_inverses=False,
         distributed_precon_apply=False,
     )

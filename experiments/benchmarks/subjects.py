@@ -24,7 +24,7 @@ def subjects(history: int, window: int) -> dict[str, Subject]:
     every window of steps is `window` long."""
     descend = optax.scale_by_learning_rate(_RATE)
     windowed: dict[str, Any] = {"update_frequency": window}
-    ours = windowed | {"history_size": history}
+    ours: dict[str, Any] = windowed | {"history_size": history}
 
     def searching(optimizer: Any) -> Subject:
         return Subject(optimizer, True, (*_STEPWISE, "minimize"))

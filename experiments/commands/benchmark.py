@@ -43,7 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--window",
         type=integer(1, 10_000),
         default=50,
-        help="the update_frequency of methods with a window, and the steps in a round (default: 50)",
+        help="the update_frequency of methods with a window, and the steps in a round",
     )
     parser.add_argument("--rounds", type=integer(1), help="default: 3 to 41, by the tree's size")
     parser.add_argument(

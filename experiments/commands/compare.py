@@ -21,7 +21,7 @@ _LECTURE: dict[str, tuple[str, dict[str, Any]]] = {
     "newton_cg, progressive": ("newton_cg", {"progressive": True}),
 }
 # A dense matrix takes gigabytes here, and AdamW's default decay makes it Adam.
-_ALL = _LECTURE | {
+_ALL: dict[str, tuple[str, dict[str, Any]]] = _LECTURE | {
     name: (name, {}) for name in optimizers.OPTIMIZERS if name not in ("bfgs", "adamw")
 }
 

@@ -1,10 +1,13 @@
 """Race mini-batch optimizers: wall time to the final loss of tuned AdamW."""
 
 import argparse
+import importlib.util
 import math
+import sys
 from statistics import fmean, geometric_mean
 from typing import Any
 
+from experiments import tuning
 from experiments.commands import options
 from experiments.minibatch import protocol
 from experiments.minibatch.protocol import BASELINE, CONTESTANTS, COURSES, OURS
@@ -29,6 +32,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     names = list(dict.fromkeys([BASELINE, *(arguments.optimizer or CONTESTANTS)]))
+    if not arguments.optimizer and not importlib.util.find_spec("kfac_jax"):
+        print("Left out: kfac needs `pip install --group kfac`.", file=sys.stderr)
+        names.remove("kfac")
     problems = [
         Problem(name, None if name.endswith("text") else arguments.data_dir)
         for name in arguments.workload or COURSES
@@ -77,13 +83,13 @@ class _Course:
         trials = Trials(self.problem, self.batch_size, *CONTESTANTS[name], self.folder)
         length = self.steps if name == BASELINE else self.steps // 2
         usual = OPTIMIZERS[trials.plan.optimizer].rate or 1
-        place = protocol.tune(lambda rate: trials.ending(rate, length, 0).loss, usual)
-        self.tuned[name], rate = (trials, place), protocol.rate_at(place)
+        place = tuning.tune(lambda rate: trials.ending(rate, length, 0).loss, usual)
+        self.tuned[name], rate = (trials, place), tuning.rate_at(place)
 
         arrivals: list[protocol.Arrival] = []
         for seed in self.seeds:
             baseline, best = self.tuned[BASELINE]
-            target = baseline.ending(protocol.rate_at(best), self.steps, seed)
+            target = baseline.ending(tuning.rate_at(best), self.steps, seed)
             if name == BASELINE:
                 arrivals.append(protocol.Arrival(self.steps, 0, target))
             else:
@@ -92,16 +98,12 @@ class _Course:
                     protocol.arrival(trials.ending, rate, self.steps, seed, target.loss, rung)
                 )
             if arrivals[-1].steps == math.inf:
-                print(
-                    f"{self.cells} | {name} | {rate:g} | missed | | | {arrivals[-1].ending.loss:.4g} "
-                    "| | | |",
-                    flush=True,
-                )
+                loss = arrivals[-1].ending.loss
+                print(f"{self.cells} | {name} | {rate:g} | missed | | | {loss:.4g} | | | |")
                 return 0
 
         steps = round(geometric_mean(arrival.steps for arrival in arrivals))
-        (first, set_up), (second, _) = (trials.seconds(rate, steps) for _ in range(2))
-        seconds = min(first, second)
+        seconds = min(trials.seconds(rate, steps) for _ in range(2))
         if name == BASELINE:
             self.seconds = seconds
         endings = [arrival.ending for arrival in arrivals]
@@ -112,7 +114,7 @@ class _Course:
         print(
             f"{self.cells} | {name} | {rate:g} | {steps:,} | {seconds:.2f} "
             f"| {self.seconds / seconds:.2f} | {fmean(e.loss for e in endings):.4g} | {held_out} "
-            f"| {set_up:.1f} |",
+            f"| {trials.compile_seconds:.1f} |",
             flush=True,
         )
         return self.seconds / seconds
@@ -123,11 +125,11 @@ class _Course:
         bare = Trials(self.problem, self.batch_size, *protocol.NO_PAIRS, self.folder)
         losses = (
             ", ".join(
-                f"{t.ending(protocol.rate_at(place), self.steps, s).loss:.4g}" for s in self.seeds
+                f"{t.ending(tuning.rate_at(place), self.steps, s).loss:.4g}" for s in self.seeds
             )
             for t in (ours, bare)
         )
-        finite = math.isfinite(ours.ending(protocol.rate_at(place + 3), half, 0).loss)
+        finite = math.isfinite(ours.ending(tuning.rate_at(place + 3), half, 0).loss)
 
         def good(trials: Trials, place: int) -> str:
             return str(protocol.good_rates(lambda rate: trials.ending(rate, half, 0).loss, place))

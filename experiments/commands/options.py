@@ -35,9 +35,11 @@ def assignment(text: str) -> tuple[str, Any]:
     return name, value
 
 
-def add_training(parser: argparse.ArgumentParser) -> None:
+def add_training(parser: argparse.ArgumentParser, steps: bool = True) -> None:
     """Adds what every command that trains on mini-batches takes."""
-    parser.add_argument("--steps", type=integer(1), help="default: the workload's")
+    parser.set_defaults(steps=None)
+    if steps:
+        parser.add_argument("--steps", type=integer(1), help="default: the workload's")
     parser.add_argument("--batch-size", type=integer(1), help="default: the workload's")
     parser.add_argument("--seed", type=integer(0), default=0)
     parser.add_argument("--devices", type=integer(1), help="default: all that JAX sees")

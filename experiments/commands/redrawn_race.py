@@ -31,7 +31,8 @@ def run(arguments: argparse.Namespace) -> int:
         for name, entry in entries.items():
             print(
                 f"| {workload} | {name} | {entry.points:,} | {entry.rate or ''} | {entry.steps:,} "
-                f"| {entry.seconds:.1f} | {entry.loss:.1e} | {entry.loss / entries['lbfgs'].loss:.1f} |",
+                f"| {entry.seconds:.1f} | {entry.loss:.1e} "
+                f"| {entry.loss / entries['lbfgs'].loss:.1f} |",
                 flush=True,
             )
     return 0

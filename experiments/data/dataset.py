@@ -25,4 +25,6 @@ class Dataset(NamedTuple):
     def fingerprint(self) -> str:
         """Tells one training set from another, whatever file it came from."""
         inputs, labels = map(np.ascontiguousarray, self.training)
-        return f"{len(labels)} examples, CRC-32 {zlib.crc32(labels, zlib.crc32(inputs)):08x}"
+        return (
+            f"{len(labels)} examples, CRC-32 {zlib.crc32(labels.data, zlib.crc32(inputs.data)):08x}"
+        )

@@ -1,9 +1,9 @@
 """MNIST and CIFAR, from whichever of their usual forms is at hand."""
 
+import dataclasses
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from experiments.data.dataset import Dataset, Split, Splits
 from experiments.errors import UserError
 
 
-class Source(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Source:
     """A public data set. `read` gives None if its own files are not at a path."""
 
     name: str

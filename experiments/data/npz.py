@@ -13,7 +13,7 @@ from experiments.errors import UserError
 def read(path: Path) -> Splits:
     """x_train and y_train, and x_test and y_test if they are there."""
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as arrays:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
             if not {"x_train", "y_train"} <= set(arrays):
                 raise UserError(f"{path} needs arrays x_train and y_train, but has {arrays.files}.")
             has_test = {"x_test", "y_test"} <= set(arrays)

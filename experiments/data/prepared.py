@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from experiments.data.dataset import Split, Splits
-from experiments.errors import UserError
+from experiments.errors import MissingExtra, UserError
 
 
 def default_folder() -> Path:
@@ -33,7 +33,7 @@ def read(folder: Path, name: str) -> Splits | None:
     try:
         import tensorflow_datasets as tfds
     except ImportError as error:
-        raise UserError(f"reading {newest} needs `pip install --group tfds`.") from error
+        raise MissingExtra(f"reading {newest} needs `pip install --group tfds`.") from error
     builder = tfds.builder_from_directory(newest)
 
     def split(part: str) -> Split:

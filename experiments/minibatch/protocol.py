@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from experiments.minibatch.trials import Ending
+from experiments.tuning import rate_at
 
 # Maps a rate, a schedule's length and a seed to a run's ending.
 Train = Callable[[float, int, int], Ending]
@@ -32,24 +33,6 @@ CONTESTANTS: dict[str, tuple[str, dict[str, Any]]] = {
 NO_PAIRS = ("whitened_lbfgs", {"update_frequency": 10_000_000})
 
 _SHORTEST, _LONGEST = -8, 2  # Rungs: a sixteenth of Adam's steps, and twice them.
-_MOST_MOVES = 9
-
-
-def rate_at(place: int) -> float:
-    """Rates lie three to a decade."""
-    return float(f"{10 ** (place / 3):.2g}")
-
-
-def tune(loss_at: Callable[[float], float], usual: float) -> int:
-    """Walks from the usual rate to the place of one that beats both its neighbours."""
-    place = round(3 * math.log10(usual))
-    for _ in range(_MOST_MOVES):
-        # In a tie of diverged runs the lowest rate wins, so the walk goes down.
-        best = min((place - 1, place, place + 1), key=lambda near: loss_at(rate_at(near)))
-        if best == place:
-            break
-        place = best
-    return place
 
 
 class Arrival(NamedTuple):

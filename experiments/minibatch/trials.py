@@ -36,7 +36,7 @@ class Trials:
     ) -> None:
         self.problem = problem
         self.plan = Plan(name, [1.0], options | {"warm_up": _WARM_UP}, 1, batch_size)
-        self._folder = folder
+        self._folder, self.compile_seconds = folder, 0.0
 
     @functools.cached_property
     def _stepper(self) -> BatchStepper:
@@ -48,25 +48,25 @@ class Trials:
         path = self._folder / f"{name_of(settings_of(self.problem, plan))}.json"
         if not path.exists():
             model = jax.tree.map(lambda x: x[0], self._run(plan)[0][:2])
-            loss = scores(self.problem, *model, self._stepper.examples)["loss"]
+            loss = scores(self.problem, model, self._stepper.examples)["loss"]
             held_out = self.problem.data.held_out
-            ending = loss, scores(self.problem, *model, held_out) if held_out else {}
+            ending = loss, scores(self.problem, model, held_out) if held_out else {}
             self._folder.mkdir(parents=True, exist_ok=True)
             write_json(path, ending)
         loss, held_out = json.loads(path.read_bytes())
         return Ending(loss if math.isfinite(loss) else math.inf, held_out)
 
-    def seconds(self, rate: float, steps: int) -> tuple[float, float]:
-        """The time of such a run's steps, and the time to set up and compile before them."""
-        return self._run(dataclasses.replace(self.plan, rates=[rate], steps=steps))[1:]
+    def seconds(self, rate: float, steps: int) -> float:
+        """The time of such a run's steps."""
+        return self._run(dataclasses.replace(self.plan, rates=[rate], steps=steps))[1]
 
-    def _run(self, plan: Plan) -> tuple[Any, float, float]:
+    def _run(self, plan: Plan) -> tuple[Any, float]:
         began = time.perf_counter()
         carry = jax.block_until_ready(self._stepper.init(plan))
-        set_up, seconds = time.perf_counter() - began, 0.0
+        self.compile_seconds, seconds = self.compile_seconds or time.perf_counter() - began, 0.0
         for start in range(0, plan.steps, _STRETCH):
             inputs = self._stepper.inputs(plan, start, min(_STRETCH, plan.steps - start))
             began = time.perf_counter()
             carry = jax.block_until_ready(self._stepper.advance(carry, inputs))
             seconds += time.perf_counter() - began
-        return carry, seconds, set_up
+        return carry, seconds

@@ -38,9 +38,8 @@ class Scale(NamedTuple):
         if self.frequencies:
             notes.append(f"update frequencies narrowed to {sorted(self.frequencies)}")
         if not self.folded and any(plan.optimizer == "shampoo" for plan in plans):
-            notes.append(
-                "Shampoo unfolded" + ", at its own rate" * (problem.name in published.UNFOLDED)
-            )
+            has_rate = problem.name in published.UNFOLDED
+            notes.append("Shampoo unfolded, at its own rate" if has_rate else "Shampoo unfolded")
         return notes
 
 

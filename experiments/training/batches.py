@@ -105,7 +105,7 @@ class BatchStepper:
     def _steps(self, carry: Carry, examples: Examples, inputs: Stretch) -> Carry:
         table, rates, total, seed, start, count = inputs
 
-        def run(carry: Carry, rate: jax.Array) -> Carry:
+        def run(carry: Carry, rate: Any) -> Carry:
             tx = self._optimizer(rate, total)
 
             def step(index: Any, carry: Carry) -> Carry:

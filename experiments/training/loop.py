@@ -1,5 +1,8 @@
 """The loop over stretches of steps: it evaluates, saves, resumes and stops."""
 
+import dataclasses
+import functools
+import json
 import math
 import sys
 import time
@@ -48,8 +51,12 @@ def train(
 def _run(problem: Problem, plan: Plan, folder: folders.RunFolder, devices: int) -> Outcome:
     began = time.perf_counter()
     stretch = min(math.ceil(plan.steps / _CURVE_POINTS), MOST_STEPS)
-    is_solver = optimizers.OPTIMIZERS[plan.optimizer].gradients is None
-    stepper: Any = (SampleStepper if is_solver else BatchStepper)(problem, plan, devices, stretch)
+    stepper: Any
+    if optimizers.OPTIMIZERS[plan.optimizer].gradients is None:
+        stepper = SampleStepper(problem, plan, devices)
+    else:
+        shape = dataclasses.replace(plan, rates=[None] * len(plan.rates), seed=0)
+        stepper = _batch_stepper(problem, json.dumps(dataclasses.asdict(shape)), devices, stretch)
     try:
         carry, outcome = stepper.init(plan), Outcome([Curve() for _ in plan.rates])
     except ValueError as error:  # The optimizer does not fit the model or the data.
@@ -62,7 +69,7 @@ def _run(problem: Problem, plan: Plan, folder: folders.RunFolder, devices: int) 
             if problem.workload.is_random:
                 objective = carry.recent[run]
             else:
-                objective = scores(problem, *_model(carry, run), stepper.examples)["loss"]
+                objective = scores(problem, _model(carry, run), stepper.examples)["loss"]
             curve.add(steps, seconds, passes, float(objective))
 
     if saved := folder.resume(carry, devices):
@@ -98,12 +105,18 @@ def _run(problem: Problem, plan: Plan, folder: folders.RunFolder, devices: int) 
 
     for run, curve in enumerate(outcome.curves):
         if problem.data.held_out and not curve.diverged:
-            held_out = scores(problem, *_model(carry, run), problem.data.held_out)
+            held_out = scores(problem, _model(carry, run), problem.data.held_out)
             curve.held_out = {k: v for k, v in held_out.items() if np.isfinite(v)}
         if optimizers.OPTIMIZERS[plan.optimizer].has_pairs:
             report = optax_lbfgs.diagnostics(carry.state)
             curve.counts = {name: int(np.ravel(getattr(report, name))[run]) for name in _COUNTS}
     return outcome
+
+
+@functools.lru_cache(maxsize=1)
+def _batch_stepper(problem: Problem, plan: str, devices: int, stretch: int) -> BatchStepper:
+    """Plans in a row that differ only in their rates and seed compile once."""
+    return BatchStepper(problem, Plan(**json.loads(plan)), devices, stretch)
 
 
 @jax.jit

@@ -96,4 +96,6 @@ class Outcome:
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "Outcome":
         """The inverse of `dataclasses.asdict`."""
-        return cls(**stored | {"curves": [Curve(**curve) for curve in stored["curves"]]})
+        outcome = cls(**stored)
+        outcome.curves = [Curve(**curve) for curve in stored["curves"]]
+        return outcome

@@ -28,7 +28,7 @@ class Carry(NamedTuple):
 class SampleStepper:
     """A step of the plan's budget is worth one batch of evaluated examples."""
 
-    def __init__(self, problem: Problem, plan: Plan, devices: int, stretch: int) -> None:
+    def __init__(self, problem: Problem, plan: Plan, devices: int) -> None:
         self.problem = problem
         self._optimizer = optimizers.build(problem, plan, plan.rates[0], plan.steps)
         mesh = jax.make_mesh((devices,), ("batch",), (AxisType.Auto,))

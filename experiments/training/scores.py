@@ -11,11 +11,14 @@ from experiments.workloads import Examples, Problem
 _CHUNK = 1000
 
 
-def scores(problem: Problem, params: Any, statistics: Any, examples: Examples) -> dict[str, float]:
-    """Without augmentation or dropout, and with batch norm's running statistics."""
+def scores(problem: Problem, model: Any, examples: Any) -> dict[str, float]:
+    """Without augmentation or dropout, and with batch norm's running statistics.
+
+    `model` is the parameters and those statistics.
+    """
     examples, length = jax.tree.map(jnp.asarray, examples), len(examples[0])
     parts = [
-        _sums(problem, min(_CHUNK, length - start), params, statistics, examples, start)
+        _sums(problem, min(_CHUNK, length - start), model, examples, start)
         for start in range(0, length, _CHUNK)
     ]
     return jax.tree.map(lambda *sums: sum(map(float, sums)) / length, *parts)
@@ -23,10 +26,10 @@ def scores(problem: Problem, params: Any, statistics: Any, examples: Examples) -
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _sums(
-    problem: Problem, count: int, params: Any, statistics: Any, examples: Examples, start: int
+    problem: Problem, count: int, model: Any, examples: Examples, start: int
 ) -> dict[str, jax.Array]:
     batch = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, count), examples)
-    outputs, targets, _ = problem.predict(params, statistics, batch, None)
+    outputs, targets, _ = problem.predict(model[0], model[1], batch, None)
     sums = {"loss": problem.losses(outputs, targets).sum()}
     if problem.workload.task != "reconstruct":
         sums["accuracy"] = count * jnp.mean(outputs.argmax(-1) == targets)

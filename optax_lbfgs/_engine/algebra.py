@@ -172,10 +172,11 @@ def when(flag: jax.Array, change: Callable[[Carry], Carry], carry: Carry) -> Car
     """
     if not isinstance(flag, jax.core.Tracer):  # Outside `jit`, a loop would compile at each call.
         return change(carry) if flag else carry
+    start: tuple[jax.Array, Carry] = flag, carry
     return jax.lax.while_loop(
         lambda loop: loop[0],
         lambda loop: (jnp.zeros_like(loop[0]), change(loop[1])),
-        (flag, carry),
+        start,
     )[1]
 
 

@@ -84,8 +84,8 @@ class InitialMatrix(Protocol):
     def init(self, params: Tree, history: History) -> Any:
         """The state before the first pair."""
 
-    def observe(self, state: Any, updates: Tree, usable: jax.Array) -> Any:
-        """Learns from each step's incoming updates, unless the step is skipped."""
+    def observe(self, state: Any, updates: Tree, usable: jax.Array) -> tuple[Any, Tree]:
+        """Learns from a usable step's updates, and gives them in the units that H takes."""
 
     def absorb(self, state: Any, pair: Pair, slot: jax.Array, yy: jax.Array) -> Any:
         """Learns from a pair that enters `slot`. `yy` is the old Y^T times its y."""

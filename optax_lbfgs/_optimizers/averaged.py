@@ -19,8 +19,8 @@ def whitened_lbfgs(
     eps: ArrayLike = 1e-8,
     update_frequency: int = 200,
     history_size: int = 2,
-    damping: ArrayLike = 0.05,
-    trust: ArrayLike = 0.3,
+    damping: ArrayLike = 0.4,
+    trust: ArrayLike = 0.1,
     max_consecutive_skips: int = 10,
     history_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:

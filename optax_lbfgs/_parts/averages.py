@@ -41,9 +41,8 @@ class AverageState(NamedTuple):
     def empty(cls, like: Tree) -> "AverageState":
         """The state before the first step."""
         wide = jax.tree.map(algebra.widen, like)
-        return cls(
-            *(algebra.zeros(wide) for _ in "bc"), jnp.zeros((), jnp.int32), jnp.zeros((), bool)
-        )
+        position, has_base = jnp.zeros((), jnp.int32), jnp.zeros((), bool)
+        return cls(algebra.zeros(wide), algebra.zeros(wide), position, has_base)
 
     def moved(self, here: Tree, first: jax.Array, kept: jax.Array, weight: jax.Array) -> Tree:
         """kept * change + weight * (here - base)."""
@@ -71,7 +70,8 @@ class AverageState(NamedTuple):
 
         def close(state: AverageState) -> AverageState:
             base = jax.tree.map(jnp.add, state.base, state.change)
-            return AverageState(base, *algebra.zeros(state[1:3]), jnp.ones_like(state.has_base))
+            change, position = algebra.zeros((state.change, state.position))
+            return AverageState(base, change, position, jnp.ones_like(state.has_base))
 
         return algebra.when(closes, close, self)
 

@@ -76,8 +76,10 @@ class FittedMatrix(NamedTuple):
             absorbed=jnp.zeros((), jnp.int32),
         )
 
-    def observe(self, state: FittedState, updates: Tree, usable: jax.Array) -> FittedState:
-        return state
+    def observe(
+        self, state: FittedState, updates: Tree, usable: jax.Array
+    ) -> tuple[FittedState, Tree]:
+        return state, updates
 
     def absorb(self, state: FittedState, pair: Pair, slot: jax.Array, yy: jax.Array) -> FittedState:
         if not isinstance(state.blocks, list):

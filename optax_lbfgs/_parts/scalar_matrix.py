@@ -32,8 +32,10 @@ class ScalarMatrix(NamedTuple):
     def init(self, params: Tree, history: History) -> ScalarState:
         return ScalarState(jnp.ones((), history.sy.dtype), jnp.zeros_like(history.sy))
 
-    def observe(self, state: ScalarState, updates: Tree, usable: jax.Array) -> ScalarState:
-        return state
+    def observe(
+        self, state: ScalarState, updates: Tree, usable: jax.Array
+    ) -> tuple[ScalarState, Tree]:
+        return state, updates
 
     def absorb(self, state: ScalarState, pair: Pair, slot: jax.Array, yy: jax.Array) -> ScalarState:
         new = jnp.arange(len(yy), dtype=slot.dtype) == slot

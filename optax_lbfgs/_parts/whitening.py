@@ -30,11 +30,15 @@ class Whitener(NamedTuple):
 
 
 class WhiteningState(NamedTuple):
-    """H0 = P, whatever the pairs say.
+    """H0 = norm P, whatever the pairs say, and H takes gradients divided by that norm.
+
+    Without pairs the norm cancels. With them, it keeps an old pair in proportion to P as the
+    gradients grow or shrink, so that a step stays bounded as Adam's does.
 
     Attributes:
         scale: Always 1.
         layers: A `Whitener` per layer or, for an empty tree, a lone flag.
+        norm: The root of the sum of the variances, plus eps.
         weight: The sum of the weights in the variances, for their bias correction.
         steps: The usable steps so far.
         countdown: Those until the next refresh.
@@ -42,6 +46,7 @@ class WhiteningState(NamedTuple):
 
     scale: jax.Array
     layers: Any
+    norm: jax.Array
     weight: jax.Array
     steps: jax.Array
     countdown: jax.Array
@@ -66,11 +71,13 @@ class WhiteningMatrix(NamedTuple):
         layers = [Whitener(layer_factors(m), jnp.zeros(m.shape, m.real.dtype)) for m in matrices]
         one, zero = jnp.ones((), history.sy.dtype), jnp.zeros((), history.sy.dtype)
         steps, countdown = jnp.zeros((), jnp.int32), jnp.ones((), jnp.int32)
-        return WhiteningState(one, layers or jnp.zeros((), bool), zero, steps, countdown)
+        return WhiteningState(one, layers or jnp.zeros((), bool), zero + 1, zero, steps, countdown)
 
-    def observe(self, state: WhiteningState, updates: Tree, usable: jax.Array) -> WhiteningState:
+    def observe(
+        self, state: WhiteningState, updates: Tree, usable: jax.Array
+    ) -> tuple[WhiteningState, Tree]:
         if not jax.tree.leaves(updates):
-            return state
+            return state, updates
         gradients = [jnp.where(usable, g, 0) for g in to_layers(updates)]
         steps, countdown = count_if(usable, state.steps), state.countdown - usable.astype(jnp.int32)
 
@@ -94,7 +101,12 @@ class WhiteningMatrix(NamedTuple):
             for layer, f, g in zip(state.layers, factors, gradients, strict=True)
         ]
         countdown = jnp.where(countdown == 0, _period(factors, steps), countdown)
-        return WhiteningState(state.scale, layers, b2 * state.weight + (1 - b2), steps, countdown)
+        weight = b2 * state.weight + (1 - b2)
+        total = sum((layer.variance.sum().astype(weight.dtype) for layer in layers), 0 * weight)
+        norm = jnp.sqrt(total / weight) + algebra.setting(self.eps, weight)
+        norm = jnp.where(usable, norm, state.norm)
+        state = WhiteningState(state.scale, layers, norm, weight, steps, countdown)
+        return state, algebra.scale(1 / norm, updates)
 
     def absorb(
         self, state: WhiteningState, pair: Pair, slot: jax.Array, yy: jax.Array
@@ -113,13 +125,14 @@ class WhiteningMatrix(NamedTuple):
         return r, history.products(r)[1]
 
     def power(self, state: WhiteningState, vector: Tree, exponent: int) -> Tree:
-        """P times the vector or, with an exponent of -1, its inverse times it."""
+        """H0 times the vector or, with an exponent of -1, its inverse times it."""
         if not jax.tree.leaves(vector):
             return vector
 
         def multiply(layer: Whitener, matrix: jax.Array) -> jax.Array:
-            weight, eps = (algebra.setting(x, layer.variance) for x in (state.weight, self.eps))
-            values = (jnp.sqrt(layer.variance / weight) + eps) ** -exponent
+            numbers = state.norm, state.weight, self.eps
+            norm, weight, eps = (algebra.setting(x, layer.variance) for x in numbers)
+            values = (norm / (jnp.sqrt(layer.variance / weight) + eps)) ** exponent
             rotated = kronecker.rotate(layer.factors, matrix)
             return kronecker.unrotate(layer.factors, rotated * values.astype(matrix.dtype))
 
@@ -135,14 +148,14 @@ def _period(factors: list[kronecker.Axes], steps: jax.Array) -> jax.Array:
 class WhitenedDamping(NamedTuple):
     """Bounds a pair from both sides in the metric of a `WhiteningMatrix`.
 
-    With y cut to the length of s in that metric, it stores damping P^-1 s + trust y. So H
-    departs from P by a bounded factor, whatever the learning rate and the scale of the loss.
+    With y cut to the length of s in that metric, it stores damping H0^-1 s + trust y. So H
+    departs from H0 by a bounded factor, whatever the learning rate and the scale of the loss.
     A pair whose cosine in that metric is not above `cosine_threshold` is taken for noise.
     """
 
     matrix: WhiteningMatrix
-    damping: ArrayLike = 0.05
-    trust: ArrayLike = 0.3
+    damping: ArrayLike = 0.4
+    trust: ArrayLike = 0.1
     cosine_threshold: ArrayLike = 0.0
 
     def check(self) -> None:

@@ -117,7 +117,7 @@ def _split(tensor: jax.Array, grid: Grid) -> Iterator[jax.Array]:
     def corner(grid: Grid) -> Axes:
         return corner(grid[0]) if isinstance(grid, list) else grid
 
-    edges = []
+    edges: list[list[int]] = []
     while isinstance(grid, list):
         factors = [corner(part)[len(edges)] for part in grid]
         sizes = [len(factor.gram) if factor else 1 for factor in factors]

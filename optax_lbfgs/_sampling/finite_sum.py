@@ -2,12 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.typing import ArrayLike
 
 from optax_lbfgs._engine import algebra
 from optax_lbfgs._engine.algebra import Tree
@@ -16,10 +15,13 @@ _GRADIENTS_AT_ONCE = 32
 
 
 class Sample(NamedTuple):
-    """`size` examples from `start` on, in a ring of all the examples in a random order."""
+    """`size` examples from `start` on, in a ring of all the examples in a random order.
 
-    start: ArrayLike
-    size: ArrayLike
+    Both are integers, traced or not.
+    """
+
+    start: Any
+    size: Any
 
 
 class Batch(NamedTuple):
@@ -86,7 +88,8 @@ class FiniteSum:
 
         def square(example: Tree, like: jax.Array) -> jax.Array:
             gradient = optax.tree.conj(jax.grad(self._single)(params, example))
-            return algebra.dot(*2 * [algebra.difference(gradient, mean)], like)
+            deviation = algebra.difference(gradient, mean)
+            return algebra.dot(deviation, deviation, like)
 
         def squares(chunk: Tree, weights: jax.Array) -> jax.Array:
             return jnp.sum(weights * jax.vmap(square)(chunk, weights))

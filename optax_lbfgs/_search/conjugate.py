@@ -61,7 +61,7 @@ def _step(
 ) -> tuple[Tree, ConjugateState]:
     like = state.report.last_curvature
     usable = jnp.isfinite(algebra.dot(v, v, like))
-    pair = Pair.of(*algebra.difference((x, g), (state.x, state.g)), like)
+    pair = Pair.of(algebra.difference(x, state.x), algebra.difference(g, state.g), like)
     offered = usable & state.started
     accepted, last = offered & pair.is_sound(), algebra.dot(state.g, state.g, like)
 

@@ -49,8 +49,11 @@ def solve(plan: Plan, limits: Limits, params: Tree, data: Tree, state: Any) -> R
 
     state, history = jax.lax.while_loop(unfinished, advance, (state, history.at[0].set(value)))
     status, (steps, passes, _) = solver.status(state), solver.progress(state)
+    params, value, aux = solver.best(state)
     return Result(
-        *solver.best(state),
+        params=params,
+        value=value,
+        aux=aux,
         status=code(status == Status.RUNNING.value, Status.MAX_STEPS, status),
         steps=steps,
         evaluations=passes,

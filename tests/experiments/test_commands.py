@@ -9,7 +9,7 @@ from experiments import optimizers
 from experiments.benchmarks.interfaces import INTERFACES
 from experiments.benchmarks.trees import TREES
 from tests.experiments.test_data import write_mnist
-from tests.support import python
+from tests.support import ROOT, python
 
 
 @pytest.mark.parametrize("name", optimizers.OPTIMIZERS)
@@ -85,16 +85,26 @@ def test_sgdm_and_the_schedule_follow_the_thesis():
         np.testing.assert_allclose(update, -rate * average, atol=1e-6)
 
 
-@pytest.mark.parametrize(
-    "options", [*(f"--interface {name}" for name in INTERFACES), "--devices 2"]
-)
-def test_the_benchmark_reports_every_cost(options):
-    line = f"-m experiments benchmark --tree linear --window 2 --rounds 1 --json {options}"
+def test_the_benchmark_reports_every_cost():
+    line = "-m experiments benchmark --tree linear --window 2 --rounds 1 --json --devices 2"
     rows = {row["optimizer"]: row for row in map(json.loads, python(*line.split()).splitlines())}
     ours = rows["stochastic_lbfgs"]
     assert ours["state_bytes"] == pytest.approx(15 * 4 * 7850, rel=0.01)
     assert rows["adam"]["state_bytes"] == pytest.approx(2 * 4 * 7850, rel=0.01)
     assert min(ours[key] for key in ("step_seconds", "compile_seconds", "temporary_bytes")) > 0
+
+
+def test_the_benchmark_calls_every_interface():
+    line = "-m experiments benchmark --tree linear --optimizer nonlinear_cg --window 2 --rounds 1"
+    out = python(*line.split(), "--json", *(f"--interface={name}" for name in INTERFACES))
+    assert [json.loads(row)["interface"] for row in out.splitlines()] == list(INTERFACES)
+
+
+def test_start_up_is_measured_in_new_processes(command, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    rows = [line.split("|") for line in command("startup --optimizer sgd")[1].splitlines()[2:]]
+    imported, trained = (float(row[3]) for row in rows[1:])
+    assert 50 < imported < trained
 
 
 def test_the_resnet_tree_has_the_thesis_s_size():
