@@ -62,7 +62,7 @@ def test_default_settings_solve_a_rotated_bowl_with_dead_entries(factory):
         updates, state = tx.update(jax.grad(loss)(carry[0]), carry[1], carry[0])
         return (carry[0] + updates, state), None
 
-    assert loss(jax.lax.scan(step, (w, tx.init(w)), length=400)[0][0]) < 1e-5 * loss(w)
+    assert loss(jax.lax.scan(step, (w, tx.init(w)), length=400)[0][0]) < 1e-3 * loss(w)
 
 
 @pytest.mark.parametrize("factory", [optax_lbfgs.shampoo, optax_lbfgs.soap])

@@ -14,7 +14,7 @@ from optax_lbfgs._search.line import Evaluation, search_line
 
 
 class LineSearchState(NamedTuple):
-    """The state of `lbfgs` and `bfgs`.
+    """The state of every line-search optimizer.
 
     Attributes:
         count: The steps so far, named as optax's documented loop looks it up.
@@ -190,7 +190,7 @@ def _keep_step_size(search: Any, succeeded: jax.Array) -> Any:
 
 
 def new_objective(state: optax.OptState) -> optax.OptState:
-    """Tells `lbfgs` or `bfgs` that the loss has changed, as when its points are redrawn.
+    """Tells a line-search optimizer that the loss has changed, as when points are redrawn.
 
     It drops the cached loss and gradient and the previous point, so that no pair spans two
     losses, and keeps the history and the factors. It finds the state in any chain or wrapper.

@@ -42,7 +42,12 @@ class Entry:
         return "eps" in self.settings
 
     def __call__(self, **changes):
-        return self.factory(**self.settings | changes)
+        return self.factory(**self.settings | changes) if changes else self._usual
+
+    @functools.cached_property
+    def _usual(self):
+        """One object, so that tests share its compiled programs."""
+        return self.factory(**self.settings)
 
 
 _SEARCH_ALONE = {"needs_loss": True, "searches": True, "size_name": None}
@@ -124,10 +129,14 @@ def scan(tx, params, state, steps=STEPS, loss=bowl, **extra):
     return jax.lax.scan(body, (params, state), length=steps)[0]
 
 
+@functools.partial(jax.jit, static_argnums=(0, 4))
+def compiled_scan(tx, params, state, steps, loss, **extra):
+    return jax.lax.fori_loop(0, steps, lambda _, c: step(tx, *c, loss, **extra), (params, state))
+
+
 def train(tx, params, steps=STEPS, loss=bowl, **extra):
     """The parameters and state after `steps` steps from `init`."""
-    run = functools.partial(scan, tx, steps=steps, loss=loss, **extra)
-    return jax.jit(run)(params, tx.init(params))
+    return compiled_scan(tx, params, tx.init(params), steps, loss, **extra)
 
 
 def assert_learned(state):

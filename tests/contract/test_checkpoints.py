@@ -6,13 +6,12 @@ import sys
 from pathlib import Path
 
 import chex
-import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
 
-from tests.contract.table import TABLE, assert_trained, scan, start, step, train
+from tests.contract.table import TABLE, assert_trained, bowl, compiled_scan, start, step, train
 from tests.support import ROOT, python
 
 SAVED_AT = 14  # In mid-window, with a history that has filled.
@@ -32,29 +31,32 @@ def midway(tx):
 
 
 def finish(tx, saved):
-    return jax.jit(lambda saved: scan(tx, **saved, steps=9))(saved)
+    return compiled_scan(tx, saved["params"], saved["state"], 9, bowl)
 
 
-def resume(name, folder):
-    (tx,) = [entry() for entry in TABLE if entry.name == name]
-    restored = {
-        "orbax": ocp.StandardCheckpointer().restore(folder / "orbax", fresh(tx)),
-        "flax": serialization.from_bytes(fresh(tx), (folder / "flax").read_bytes()),
-    }
-    for kind, saved in restored.items():
-        (folder / f"{kind}.end").write_bytes(serialization.to_bytes(finish(tx, saved)))
+def resume(folder):
+    for entry in TABLE:
+        tx, own = entry(), folder / entry.name
+        restored = {
+            "orbax": ocp.StandardCheckpointer().restore(own / "orbax", fresh(tx)),
+            "flax": serialization.from_bytes(fresh(tx), (own / "flax").read_bytes()),
+        }
+        for kind, saved in restored.items():
+            (own / f"{kind}.end").write_bytes(serialization.to_bytes(finish(tx, saved)))
 
 
-def test_a_new_process_continues_bit_for_bit(entry, tmp_path):
-    tx = entry()
-    saved = midway(tx)
+def test_a_new_process_continues_bit_for_bit(tmp_path):
+    saved = {entry: midway(entry()) for entry in TABLE}
     with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "orbax", saved)
-    (tmp_path / "flax").write_bytes(serialization.to_bytes(saved))
-    python("-m", __name__, entry.name, tmp_path)
-    expected = serialization.to_bytes(finish(tx, saved))
-    assert (tmp_path / "orbax.end").read_bytes() == expected
-    assert (tmp_path / "flax.end").read_bytes() == expected
+        for entry in TABLE:
+            (own := tmp_path / entry.name).mkdir()
+            checkpointer.save(own / "orbax", saved[entry])
+            (own / "flax").write_bytes(serialization.to_bytes(saved[entry]))
+    python("-m", __name__, tmp_path)
+    for entry in TABLE:
+        expected = serialization.to_bytes(finish(entry(), saved[entry]))
+        for kind in ("orbax", "flax"):
+            assert (tmp_path / entry.name / f"{kind}.end").read_bytes() == expected, entry.name
 
 
 def test_the_stored_format_still_opens(entry):
@@ -105,4 +107,4 @@ def test_another_optimizer_is_refused(entry):
 
 
 if __name__ == "__main__":
-    resume(sys.argv[1], Path(sys.argv[2]))
+    resume(Path(sys.argv[1]))

@@ -39,9 +39,15 @@ def place(tree, mesh):
     }
 
 
-def problem():
-    weights = jax.tree.map(lambda w: 0.9 + 0.6 * jnp.sin(w), random_tree(SHAPES, seed=1))
-    return random_tree(SHAPES), weights
+def problem(shapes=SHAPES):
+    weights = jax.tree.map(lambda w: 0.9 + 0.6 * jnp.sin(w), random_tree(shapes, seed=1))
+    return random_tree(shapes), weights
+
+
+def shapes_for(entry):
+    """A first gradient that is not square leaves part of its eigenbasis to rounding."""
+    squares = {"medium": (32, 32), "large": (48, 48), "long": (64,)}
+    return SHAPES | squares if entry.normalises else SHAPES
 
 
 def loss(params, weights):
@@ -49,9 +55,9 @@ def loss(params, weights):
     return sum(jax.lax.psum(t, tuple(jax.typeof(t).manual_axis_type.varying)) for t in terms)
 
 
-def sharded(function, tx, mode, mesh):
+def sharded(function, tx, mode, mesh, shapes=SHAPES):
     """`function(tx, params, state, loss=...)` compiled for a mesh, and its arguments."""
-    params, weights = (place(tree, mesh) for tree in problem())
+    params, weights = (place(tree, mesh) for tree in problem(shapes))
     shardings = optax_lbfgs.state_shardings(tx, params)
     state = jax.jit(tx.init, out_shardings=shardings)(params)
 
@@ -64,8 +70,8 @@ def sharded(function, tx, mode, mesh):
     return jax.jit(run).lower(params, state, weights).compile(), (params, state, weights)
 
 
-def on_one_device(tx):
-    params, weights = problem()
+def on_one_device(tx, shapes):
+    params, weights = problem(shapes)
     return train(tx, params, loss=lambda p: loss(p, weights))
 
 
@@ -80,16 +86,16 @@ def assert_is_split(state, buffer):
 def test_eight_devices_match_one(sharded_entry, mode):
     if (sharded_entry.searches or sharded_entry.gathers) and mode == "shard_map":
         with pytest.raises(ValueError, match="outside shard_map"):
-            sharded(scan, sharded_entry(), mode, make_mesh())
+            sharded(scan, sharded_entry(), mode, make_mesh(), shapes_for(sharded_entry))
         pytest.skip("line searches and Kronecker factors refuse split leaves")
     mesh = make_mesh(mode)
     with jax.set_mesh(mesh):
-        run, arguments = sharded(scan, sharded_entry(), mode, mesh)
+        run, arguments = sharded(scan, sharded_entry(), mode, mesh, shapes_for(sharded_entry))
         params, state = run(*arguments)
         assert_is_split(state, sharded_entry.buffer)
         assert_is_split(sharded_entry().init(arguments[0]), sharded_entry.buffer)
         accepted = optax_lbfgs.diagnostics(state).pairs_accepted.item()
-    expected, own = on_one_device(sharded_entry())
+    expected, own = on_one_device(sharded_entry(), shapes_for(sharded_entry))
     chex.assert_trees_all_close(jax.device_get(params), expected, atol=1e-4)
     assert accepted == optax_lbfgs.diagnostics(own).pairs_accepted
     assert_learned(own)
@@ -124,15 +130,16 @@ def test_shard_map_over_separate_models_does_not_mix_them(fixed_step_entry):
 
 def test_state_saved_on_one_mesh_restores_onto_another(sharded_entry, tmp_path):
     tx, half = sharded_entry(), functools.partial(scan, steps=11)
-    run, arguments = sharded(half, tx, "automatic", make_mesh())
-    resume, (*target, weights) = sharded(half, tx, "automatic", make_mesh(shape=(8, 1)))
+    shapes = shapes_for(sharded_entry)
+    run, arguments = sharded(half, tx, "automatic", make_mesh(), shapes)
+    resume, (*target, weights) = sharded(half, tx, "automatic", make_mesh(shape=(8, 1)), shapes)
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "saved", list(run(*arguments)))
         checkpointer.wait_until_finished()
         params, state = checkpointer.restore(tmp_path / "saved", target)
     assert_is_split(state, sharded_entry.buffer)
     params, _ = jax.device_get(resume(params, state, weights))
-    chex.assert_trees_all_close(params, on_one_device(tx)[0], atol=1e-4)
+    chex.assert_trees_all_close(params, on_one_device(tx, shapes)[0], atol=1e-4)
 
 
 def test_state_shardings_see_through_wrappers(history_entry):
