@@ -8,7 +8,8 @@ from tests.support import ROOT
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_it_runs_and_draws(path):
+def test_it_runs_and_draws(path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     notebook = nbformat.read(path, 4)
     nbclient.NotebookClient(
         notebook, timeout=300, resources={"metadata": {"path": path.parent}}

@@ -20,6 +20,8 @@ from optax_lbfgs._engine.skips import count_if
 _GRAM_DECAY = 0.95
 _GRAM_STEPS = 10  # Only the gradients just ahead of a refresh enter the factors.
 _AGE_PER_PERIOD = 8
+# A whitened entry is near 1. An old y can be far larger, where the variances have since shifted.
+_LARGEST_ENTRY = 10.0
 
 
 class Whitener(NamedTuple):
@@ -73,11 +75,9 @@ class WhiteningMatrix(NamedTuple):
         steps, countdown = jnp.zeros((), jnp.int32), jnp.ones((), jnp.int32)
         return WhiteningState(one, layers or jnp.zeros((), bool), zero + 1, zero, steps, countdown)
 
-    def observe(
-        self, state: WhiteningState, updates: Tree, usable: jax.Array
-    ) -> tuple[WhiteningState, Tree]:
+    def observe(self, state: WhiteningState, updates: Tree, usable: jax.Array) -> WhiteningState:
         if not jax.tree.leaves(updates):
-            return state, updates
+            return state
         gradients = [jnp.where(usable, g, 0) for g in to_layers(updates)]
         steps, countdown = count_if(usable, state.steps), state.countdown - usable.astype(jnp.int32)
 
@@ -105,13 +105,15 @@ class WhiteningMatrix(NamedTuple):
         total = sum((layer.variance.sum().astype(weight.dtype) for layer in layers), 0 * weight)
         norm = jnp.sqrt(total / weight) + algebra.setting(self.eps, weight)
         norm = jnp.where(usable, norm, state.norm)
-        state = WhiteningState(state.scale, layers, norm, weight, steps, countdown)
-        return state, algebra.scale(1 / norm, updates)
+        return WhiteningState(state.scale, layers, norm, weight, steps, countdown)
 
     def absorb(
         self, state: WhiteningState, pair: Pair, slot: jax.Array, yy: jax.Array
     ) -> WhiteningState:
         return state
+
+    def convert(self, state: WhiteningState, vector: Tree) -> Tree:
+        return algebra.scale(1 / state.norm, vector)
 
     def apply(
         self,
@@ -121,11 +123,16 @@ class WhiteningMatrix(NamedTuple):
         yv: jax.Array,
         weights: jax.Array,
     ) -> tuple[Tree, jax.Array]:
-        r = self.power(state, history.add_y(vector, -weights), 1)
+        r = self.power(state, history.add_y(vector, -weights), 1, _LARGEST_ENTRY)
         return r, history.products(r)[1]
 
-    def power(self, state: WhiteningState, vector: Tree, exponent: int) -> Tree:
-        """H0 times the vector or, with an exponent of -1, its inverse times it."""
+    def power(
+        self, state: WhiteningState, vector: Tree, exponent: int, largest: float = jnp.inf
+    ) -> Tree:
+        """H0 times the vector or, with an exponent of -1, its inverse times it.
+
+        In the eigenbases, each entry of the result is cut to `largest`.
+        """
         if not jax.tree.leaves(vector):
             return vector
 
@@ -134,6 +141,7 @@ class WhiteningMatrix(NamedTuple):
             norm, weight, eps = (algebra.setting(x, layer.variance) for x in numbers)
             values = (norm / (jnp.sqrt(layer.variance / weight) + eps)) ** exponent
             rotated = kronecker.rotate(layer.factors, matrix)
+            values = jnp.minimum(values, largest / jnp.abs(rotated))
             return kronecker.unrotate(layer.factors, rotated * values.astype(matrix.dtype))
 
         return from_layers(list(map(multiply, state.layers, to_layers(vector))), vector)
