@@ -42,13 +42,16 @@ class Growth(NamedTuple):
     ) -> tuple[Batch, jax.Array]:
         """The batch with as many more examples as the test asks, and the examples accessed."""
         subset, (start, size) = self.subset(loss, batch), batch.sample
-        if self.test == "norm":
-            ratio = self.noise(loss, params, batch)
-        else:
+
+        def measure(_: jax.Array) -> jax.Array:
+            if self.test == "norm":
+                return self.noise(loss, params, batch)
             u = multiply(batch.gradient)
             # With a mean slope of one, no fourth power can underflow.
             z = multiply(algebra.scale(1 / algebra.dot(u, u, batch.value), u))
-            ratio = loss.slope_variance(params, z, jnp.ones_like(batch.value), subset)
+            return loss.slope_variance(params, z, jnp.ones_like(batch.value), subset)
+
+        ratio = algebra.when(subset.size > 0, measure, jnp.zeros_like(batch.value))
         needed = jnp.ceil(jnp.nan_to_num(ratio) / self.theta**2)
         now = jnp.asarray(size, needed.dtype)
         wanted = jnp.maximum(jnp.minimum(needed, _MOST_GROWTH * now), self.least_growth * now)

@@ -15,8 +15,8 @@ class Step(NamedTuple):
     Attributes:
         params: Where it ended.
         state: The method's new state.
-        batch: The loss and gradient that it went by. If they are not finite, the driver skips
-            the step.
+        batch: The loss and gradient that it went by. If they are not finite, the driver keeps
+            the old parameters, and the state must be fit to go on from there.
         value: The batch's loss where it ended, or where it began if that is all it knows.
         accessed: The examples that it evaluated, each as often as it did.
         promised: With a line search, the fall in the loss that its first trial promised.

@@ -83,8 +83,8 @@ class ProgressiveLbfgs(SamplingMethod):
             state = state._replace(memory=self._offer(~found.failed, state, s, y), kept=found.batch)
         else:
             state = state._replace(s=s)
-        promised = jnp.minimum(found.promised, jnp.where(bare, state.promised, jnp.inf))
-        memory = state.memory.forget_if(found.failed)
+        promised = jnp.fmin(found.promised, jnp.where(bare, state.promised, jnp.inf))
+        memory = state.memory.forget_if(found.failed & jnp.isfinite(found.promised + batch.value))
         state = state._replace(memory=memory, size=sample.size, promised=promised)
         accessed += more + self.growth.subset(loss, batch).size + found.trials * sample.size
         # A search has failed only if it did so along the gradient too.

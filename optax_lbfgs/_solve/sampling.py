@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from optax_lbfgs._engine import algebra
 from optax_lbfgs._engine.algebra import Tree
@@ -95,9 +96,7 @@ class Sampler:
         (start, size), value, gradient = step.batch
         squares = algebra.dot((gradient, step.params), (gradient, step.params), value)
         usable, is_whole = jnp.isfinite(value + squares), size == self.length
-        params, method = jax.tree.map(
-            lambda new, old: jnp.where(usable, new, old), step[:2], (state.params, state.method)
-        )
+        params = optax.tree.where(usable, step.params, state.params)
 
         is_first = ~jnp.isfinite(state.first_gradient)
         first = jnp.where(is_first, stopping.largest(gradient, value), state.first_gradient)
@@ -112,7 +111,7 @@ class Sampler:
         passes, rest = jnp.divmod(state.accessed[1] + jnp.int32(step.accessed), self.length)
         return state._replace(
             params=params,
-            method=method,
+            method=step.state,
             cursor=(start + size) % self.length,
             batch_size=size,
             value=step.value,
