@@ -29,6 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seeds", type=integer(1, 100), default=3)
     parser.add_argument("--steps", type=int, choices=MARKS, default=MARKS[-1], help="optax's")
     parser.add_argument("--width", type=integer(1, 4096), help="of the hidden layers")
+    parser.add_argument("--points", type=integer(1, 10**6), help="where a workload draws its own")
     add_precision(parser)
     add_output_dir(parser)
 
@@ -47,6 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
     for workload in workloads:
         with jax.enable_x64(not arguments.float32):
             fit = FITS[workload](*filter(None, [arguments.width]))
+            fit = fit._replace(points=arguments.points or fit.points)
             weights = optax.tree.size(fit.init(jax.random.key(0)))
             try:
                 results[workload] = heats = race.race(fit, names, arguments.seeds, arguments.steps)

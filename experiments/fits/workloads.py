@@ -97,7 +97,7 @@ def burgers(width: int = 20) -> Fit:
     times, places = np.linspace(0, 1, 26), np.linspace(-1, 1, 256)
     reference = solutions.burgers(times, places).ravel()
     return _field_fit(
-        (width,) * 3, ansatz, residual, _grid(times, places), reference, (0.0, -1.0), 8000
+        (width,) * 3, ansatz, residual, _grid(times, places), reference, (0.0, -1.0), 4000
     )
 
 
@@ -135,7 +135,7 @@ def helmholtz(width: int = 30) -> Fit:
         return u_xx + _along(field, z, 1)[2] + u - (1 - 17 * jnp.pi**2) * exact(z)
 
     grid = _grid(*2 * [np.linspace(-1, 1, 81)])
-    return _field_fit((width,) * 2, ansatz, residual, grid, exact(grid), (-1.0, -1.0), 2000)
+    return _field_fit((width,) * 2, ansatz, residual, grid, exact(grid), (-1.0, -1.0), 1000)
 
 
 def regression(width: int = 32) -> Fit:

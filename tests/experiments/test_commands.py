@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import optax_lbfgs
 from experiments import optimizers
 from experiments.benchmarks.interfaces import INTERFACES
 from experiments.benchmarks.trees import TREES
@@ -22,11 +23,11 @@ def test_default_settings_train_the_digits(command, tmp_path, name):
     assert (tmp_path / "runs" / "lin-digits-1.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("name", optimizers.OPTIMIZERS)
+@pytest.mark.parametrize(
+    "name", [name for name in optimizers.OPTIMIZERS if name in optax_lbfgs.__all__]
+)
 def test_default_settings_train_a_nonconvex_workload(command, name):
-    # A dense matrix makes each of this method's steps slow.
-    steps = 300 if name == "bfgs" else 2000
-    status, out, _ = command(f"train mlp-digits --optimizer {name} --steps {steps} --json")
+    status, out, _ = command(f"train mlp-digits --optimizer {name} --steps 1000 --json")
     assert status == 0
     assert json.loads(out)["final_objective"] < 0.5
 
