@@ -74,7 +74,7 @@ def test_sqn_takes_any_curvature_and_asks_once_per_window():
         ),
         (parts.HessianModification(0.7), lambda s, y, pairs: (s, y + 0.7 * s)),
         (
-            parts.LimitedGrowth(1.0, 0.0),
+            parts.LimitedGrowth(1.0, parts.CautiousTest()),
             lambda s, y, pairs: (s, y * max(1, s @ y / (y @ y) / scale_of(pairs))),
         ),
         (parts.BoundedCurvature(), lambda s, y, pairs: literal.bounded(s, y)),

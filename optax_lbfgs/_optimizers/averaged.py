@@ -6,7 +6,7 @@ from jax.typing import ArrayLike, DTypeLike
 from optax_lbfgs._engine.transformation import descend, scale_by_parts
 from optax_lbfgs._parts.averages import HessianProduct, SmoothedIterates, WindowMeans
 from optax_lbfgs._parts.momentum import HeavyBall, Nesterov
-from optax_lbfgs._parts.safeguards import BoundedCurvature, LimitedGrowth
+from optax_lbfgs._parts.safeguards import BoundedCurvature, CautiousTest, LimitedGrowth
 from optax_lbfgs._parts.scalar_matrix import ScalarMatrix
 from optax_lbfgs._parts.whitening import WhitenedDamping, WhiteningMatrix
 
@@ -61,6 +61,7 @@ def sqn(
     *,
     update_frequency: int = 20,
     history_size: int = 10,
+    cautious_threshold: ArrayLike = 0.0,
     cosine_threshold: ArrayLike = 0.01,
     max_consecutive_skips: int = 10,
     history_dtype: DTypeLike | None = None,
@@ -70,6 +71,7 @@ def sqn(
     s is the change of the window's mean iterate. The first pair comes after two windows, and
     until then the method is SGD. The paper assumes a convex loss; here the cosine test keeps
     out pairs of negative curvature, and no pair raises the scale of H0 more than a hundredfold.
+    Where the loss can be flat for several windows on end, also set `cautious_threshold`.
 
     Beyond `params`, its `update` takes one of these, and calls it once per window:
 
@@ -81,7 +83,7 @@ def sqn(
     """
     direction = scale_by_parts(
         HessianProduct(update_frequency),
-        LimitedGrowth(cosine_threshold=cosine_threshold),
+        LimitedGrowth(test=CautiousTest(cautious_threshold, cosine_threshold)),
         ScalarMatrix(),
         history_size=history_size,
         max_consecutive_skips=max_consecutive_skips,

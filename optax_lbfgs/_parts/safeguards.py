@@ -34,21 +34,21 @@ class CautiousTest(NamedTuple):
 class LimitedGrowth(NamedTuple):
     """Lengthens y until s.y / y.y is at most `most_growth` times the scale of H0.
 
-    So one batch on which the loss is flat cannot throw the iterate away. It then keeps a pair if
-    the cosine of s and y exceeds the threshold.
+    So one batch on which the loss is flat cannot throw the iterate away. A pair must first pass
+    `test`.
     """
 
     most_growth: ArrayLike = 100.0
-    cosine_threshold: ArrayLike = 0.01
+    test: CautiousTest = CautiousTest(0.0, 0.01)
 
     def check(self) -> None:
         checks.interval("most_growth", self.most_growth, low=1)
-        checks.interval("cosine_threshold", self.cosine_threshold, 1)
+        self.test.check()
 
     def review(self, pair: Pair, estimate: Estimate) -> tuple[Pair, jax.Array]:
         most = algebra.setting(self.most_growth, pair.sy) * estimate.initial.scale
-        pair = pair.changed(y=algebra.scale(jnp.fmax(1, pair.sy / pair.yy / most), pair.y))
-        return CautiousTest(0.0, self.cosine_threshold).review(pair, estimate)
+        y = algebra.scale(jnp.fmax(1, pair.sy / pair.yy / most), pair.y)
+        return pair.changed(y=y), self.test.review(pair, estimate)[1]
 
 
 class PowellDamping(NamedTuple):

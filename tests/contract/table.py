@@ -74,13 +74,18 @@ TABLE = [
     Entry(optax_lbfgs.nonlinear_cg, {"learning_rate": 1.0}, **_SEARCH_ALONE, buffer="p"),
     Entry(
         optax_lbfgs.sqn,
-        {"learning_rate": 0.2, "history_size": 3, "update_frequency": 2},
+        {
+            "learning_rate": 0.2,
+            "history_size": 3,
+            "update_frequency": 2,
+            "cautious_threshold": 0.01,
+        },
         needs_loss=True,
     ),
     Entry(
         optax_lbfgs.momentum_lbfgs,
         {"learning_rate": 0.2, "history_size": 3, "update_frequency": 2, "smoothing": 0.5}
-        | {"momentum": 0.3},
+        | {"momentum": 0.3, "least_curvature": 0.3},
         secant=False,
     ),
     Entry(
