@@ -1,16 +1,21 @@
 """Time what a new process costs: importing the library, and a short run of each optimizer."""
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
-import time
 
 from experiments.errors import UserError
 from experiments.optimizers import OPTIMIZERS
 
 _KILOBYTE = 1024 if sys.platform == "darwin" else 1  # The unit of ru_maxrss.
+# A child's peak memory starts at its parent's, so a small process stands between.
+_WATCHER = """
+import resource, subprocess, sys, time
+began = time.perf_counter()
+status = subprocess.run(sys.argv[1:], capture_output=True).returncode
+print(status, time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if not hasattr(os, "wait4"):
+    if sys.platform == "win32":
         raise UserError("this system cannot report a process's peak memory.")
     print("| process | seconds | peak memory, MB |\n|---|--:|--:|")
     for module in ("optax", "optax_lbfgs"):
@@ -31,8 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _measure(label: str, *arguments: str) -> None:
-    began, quiet = time.perf_counter(), subprocess.DEVNULL
-    with subprocess.Popen([sys.executable, *arguments], stdout=quiet, stderr=quiet) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    cells = f"{time.perf_counter() - began:.2f} | {usage.ru_maxrss / _KILOBYTE / 1024:.0f}"
-    print(f"| {label} | {'failed | ' if status else cells} |", flush=True)
+    command = [sys.executable, "-c", _WATCHER, sys.executable, *arguments]
+    status, seconds, peak = map(float, subprocess.check_output(command).split())
+    cells = "failed | " if status else f"{seconds:.2f} | {peak / _KILOBYTE / 1024:.0f}"
+    print(f"| {label} | {cells} |", flush=True)
