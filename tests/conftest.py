@@ -1,3 +1,5 @@
+import gc
+import itertools
 import os
 
 import hypothesis
@@ -10,6 +12,8 @@ if jax.__version_info__ < (0, 11):  # The older emitters compile three times fas
     _FLAGS += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", _FLAGS)
 jax.config.update("jax_num_cpu_devices", 8)
+
+_TESTS_RUN = itertools.count(1)
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=30
@@ -27,3 +31,16 @@ def x64():
 def strict():
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         yield
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("usual_emitters") and "emitters=false" in os.environ["XLA_FLAGS"]:
+        pytest.skip("test_emitters.py runs it in a process with XLA's usual emitters")
+
+
+@pytest.fixture(autouse=True)
+def _free_old_programs():
+    """Each compiled program holds memory maps, of which Linux allows a process 65,530."""
+    if next(_TESTS_RUN) % 120 == 0:
+        jax.clear_caches()
+        gc.collect()

@@ -37,5 +37,5 @@ def python(*arguments, cwd=ROOT, **environment):
         text=True,
         timeout=300,
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

@@ -104,6 +104,7 @@ def test_a_failed_search_takes_no_step_says_so_and_is_not_repeated(factory):
 
 @both
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.usual_emitters
 def test_the_loss_never_rises_behind_clipping_in_any_precision(factory, dtype):
     def loss(x):
         return ROSENBROCK(x.astype(jnp.float32))

@@ -133,6 +133,7 @@ def test_the_same_solve_compiles_once(caplog):
     [{"data": sample(0)}, {"sample": sample, "steps_per_sample": 7}],
     ids=["fixed", "sampled"],
 )
+@pytest.mark.usual_emitters
 def test_a_saved_solve_resumes_exactly(batches):
     whole = minimize(fit, network(), max_steps=50, **batches)
     half = minimize(fit, network(), max_steps=25, **batches)

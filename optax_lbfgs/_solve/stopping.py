@@ -46,6 +46,10 @@ def verdict(limits: Limits, reading: Reading) -> jax.Array:
         sensitivity = algebra.dot(moduli[0], moduli[1], value)
         coarsest = max(float(jnp.finfo(x.dtype).eps) for x in jax.tree.leaves(params))
         hidden = promised <= coarsest**0.5 * (jnp.abs(value) + sensitivity)
+        # Or the loss is itself within that of zero, at a point that is as good as stationary.
+        hidden |= (jnp.abs(value) <= coarsest**0.5 * sensitivity) & (
+            size <= coarsest**0.5 * first_gradient
+        )
         # Overflow, where a loss with no lower bound ends, and underflow are no such floor.
         squares = value**2 + algebra.dot(params, params, value)
         floor = hidden & jnp.isfinite(squares) & (size**2 > 0)

@@ -27,7 +27,7 @@ def test_default_settings_train_the_digits(command, tmp_path, name):
     "name", [name for name in optimizers.OPTIMIZERS if name in optax_lbfgs.__all__]
 )
 def test_default_settings_train_a_nonconvex_workload(command, name):
-    status, out, _ = command(f"train mlp-digits --optimizer {name} --steps 1000 --json")
+    status, out, _ = command(f"train mlp-digits --optimizer {name} --steps 500 --json")
     assert status == 0
     assert json.loads(out)["final_objective"] < 0.5
 
