@@ -16,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--workload", action="append", choices=_WORKLOADS, help="default: the first two"
     )
     parser.add_argument(
-        "--steps", type=integer(2), default=1500, help="minimize's (default: 1,500)"
+        "--steps", type=integer(2), default=1000, help="minimize's (default: 1,000)"
     )
     parser.add_argument("--seeds", type=integer(1, 100), default=3)
     add_precision(parser)
