@@ -1,4 +1,4 @@
-"""The optimizers that the commands offer, and the thesis's schedule. They know no workload."""
+"""The optimizers that the commands offer, and the thesis's schedule."""
 
 import math
 from collections.abc import Callable
@@ -79,12 +79,16 @@ class Optimizer(NamedTuple):
         has_pairs: Whether `optax_lbfgs.diagnostics` has pairs to report.
         gradients: What a step evaluates, in batches. None if it runs through `minimize`, which
             counts for itself.
+        gradients_per_window: What it evaluates beyond that, every `update_frequency` steps.
+        sees_model: Whether the factory also takes the `problem` and the `batch_size`.
     """
 
     factory: Callable[..., Any]
     rate: float | None
     has_pairs: bool = False
     gradients: float | None = 1
+    gradients_per_window: int = 0
+    sees_model: bool = False
 
 
 OPTIMIZERS = {
@@ -92,7 +96,7 @@ OPTIMIZERS = {
     "cautious_lbfgs": Optimizer(optax_lbfgs.cautious_lbfgs, 0.1, True),
     "online_lbfgs": Optimizer(optax_lbfgs.online_lbfgs, 0.1, True, 2),
     "whitened_lbfgs": Optimizer(optax_lbfgs.whitened_lbfgs, 0.01, True),
-    "sqn": Optimizer(optax_lbfgs.sqn, 0.03, True),
+    "sqn": Optimizer(optax_lbfgs.sqn, 0.03, True, gradients_per_window=1),
     "momentum_lbfgs": Optimizer(optax_lbfgs.momentum_lbfgs, 0.03, True),
     "shampoo": Optimizer(optax_lbfgs.shampoo, 0.003),
     "soap": Optimizer(optax_lbfgs.soap, 0.003),
@@ -111,7 +115,7 @@ OPTIMIZERS = {
     "adam": Optimizer(optax.adam, 0.003),
     "adamw": Optimizer(optax.adamw, 0.003),
     "muon": Optimizer(muon, 0.01),
-    "kfac": Optimizer(kfac, 0.03, gradients=2),
+    "kfac": Optimizer(kfac, 0.03, gradients=2, sees_model=True),
 }
 
 
@@ -121,7 +125,7 @@ def build(problem: Problem, plan: Plan, rate: Any, steps: ArrayLike) -> Any:
     entry, options = OPTIMIZERS[plan.optimizer], dict(plan.options)
     if entry.gradients is None:
         return entry.factory(**options) if rate is None else entry.factory(rate, **options)
-    if entry.factory is kfac:
+    if entry.sees_model:
         options |= {"problem": problem, "batch_size": plan.batch_size}
     schedule = cosine_schedule(rate, steps, options.pop("warm_up", 0.0))
     return optax.with_extra_args_support(entry.factory(schedule, **options))
@@ -130,10 +134,11 @@ def build(problem: Problem, plan: Plan, rate: Any, steps: ArrayLike) -> Any:
 def gradients_per_step(plan: Plan) -> float:
     """What a step of a transformation evaluates, in batches."""
     entry = OPTIMIZERS[plan.optimizer]
-    if plan.optimizer != "sqn":
+    if not entry.gradients_per_window:
         return entry.gradients or 0
     usual = signature(entry.factory).parameters["update_frequency"].default
-    return 1 + 1 / plan.options.get("update_frequency", usual)
+    window = plan.options.get("update_frequency", usual)
+    return (entry.gradients or 0) + entry.gradients_per_window / window
 
 
 def check(problem: Problem, plan: Plan) -> None:

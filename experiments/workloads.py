@@ -64,6 +64,11 @@ class Problem:
         self.size = len(self.data.training[1])
         self.title = f"{name}, on a subset of {self.size:,}" if self.data.is_subset else name
 
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """The training set's, which takes a pass over it."""
+        return self.data.fingerprint()
+
     def init(self, key: jax.Array) -> tuple[Any, Any]:
         """Parameters and statistics."""
         variables = self.model.init(

@@ -11,7 +11,7 @@ from optax_lbfgs._engine.interfaces import (
     Safeguard,
 )
 from optax_lbfgs._engine.transformation import scale_by_parts
-from optax_lbfgs._parts.averages import HessianProduct, SmoothedIterates, WindowMeans
+from optax_lbfgs._parts.averages import HessianProduct, WindowMeans
 from optax_lbfgs._parts.fitted_matrix import FittedMatrix
 from optax_lbfgs._parts.momentum import Average, HeavyBall, Nesterov
 from optax_lbfgs._parts.safeguards import (
@@ -49,7 +49,6 @@ __all__ = [
     "Safeguard",
     "SameBatch",
     "ScalarMatrix",
-    "SmoothedIterates",
     "WhitenedDamping",
     "WhiteningMatrix",
     "WindowMeans",

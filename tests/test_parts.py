@@ -20,7 +20,7 @@ SOURCES = [
     parts.SameBatch(),
     parts.HighestCurvature(3),
     parts.WindowMeans(3),
-    parts.SmoothedIterates(3, 0.5),
+    parts.WindowMeans(3, 0.5),
     parts.HessianProduct(3),
 ]
 
@@ -103,7 +103,7 @@ def test_a_safeguard_matches_numpy_on_random_pairs(safeguard, rule):
             assert 0.01 - 1e-9 <= s @ y / (s @ s) <= 1.5 + 1e-9
 
 
-@pytest.mark.parametrize("source", SOURCES, ids=lambda source: type(source).__name__)
+@pytest.mark.parametrize("source", SOURCES, ids=repr)
 @pytest.mark.parametrize(
     "safeguard", [parts.PowellDamping(), parts.HessianModification(0.1)], ids=str
 )
@@ -118,7 +118,7 @@ def test_any_safeguard_guards_any_source(source, safeguard):
     ("source", "safeguard", "cause"),
     [
         (parts.WindowMeans(0), parts.CautiousTest(), "update_frequency"),
-        (parts.SmoothedIterates(5, 1.0), parts.CautiousTest(), "smoothing"),
+        (parts.WindowMeans(5, 1.0), parts.CautiousTest(), "smoothing"),
         (parts.SameBatch(), parts.PowellDamping(1.5), "damping"),
         (parts.SameBatch(), parts.HessianModification(-1), "shift"),
         (parts.SameBatch(), parts.BoundedCurvature(most_curvature=0.5), "most_curvature"),

@@ -47,6 +47,11 @@ def rows(examples: int, batch_size: int, seed: int, start: int, count: int) -> n
     return table[start % per_epoch :][:count]
 
 
+def everywhere(devices: int) -> NamedSharding:
+    """A copy on each of that many devices, which lie along the axis "batch"."""
+    return NamedSharding(jax.make_mesh((devices,), ("batch",), (AxisType.Auto,)), PartitionSpec())
+
+
 class BatchStepper:
     """One compiled program for any rates, budget and seed. Each batch is split over the devices.
 
@@ -56,9 +61,8 @@ class BatchStepper:
     def __init__(self, problem: Problem, plan: Plan, devices: int, stretch: int) -> None:
         self.problem, self.stretch = problem, stretch
         self._optimizer = functools.partial(optimizers.build, problem, plan)
-        mesh = jax.make_mesh((devices,), ("batch",), (AxisType.Auto,))
-        self._everywhere = NamedSharding(mesh, PartitionSpec())
-        self._split = NamedSharding(mesh, PartitionSpec("batch"))
+        self._everywhere = everywhere(devices)
+        self._split = self._everywhere.update(spec=PartitionSpec("batch"))
         self.examples = jax.device_put(problem.data.training, self._everywhere)
         self._init = jax.jit(self._start, static_argnums=1, out_shardings=self._everywhere)
         self._jitted = jax.jit(self._steps, donate_argnums=0, out_shardings=self._everywhere)
@@ -67,10 +71,8 @@ class BatchStepper:
     def init(self, plan: Plan) -> Carry:
         """The carry before the first step. The steps are compiled when it returns."""
         carry = self._init(plan.seed, len(plan.rates))
-        # In a compiled loop, XLA's CPU backend takes 40 times as long over a convolution.
-        self._one_by_one = any(x.ndim == 5 for x in jax.tree.leaves(carry.params))
         inputs = self.inputs(plan, 0, 1)
-        inputs = inputs._replace(table=inputs.table[:1]) if self._one_by_one else inputs
+        inputs = inputs._replace(table=inputs.table[:1]) if _one_by_one(carry) else inputs
         self._advance = self._advance or self._jitted.lower(carry, self.examples, inputs).compile()
         return carry
 
@@ -82,7 +84,7 @@ class BatchStepper:
 
     def advance(self, carry: Carry, inputs: Stretch) -> Carry:
         """Takes the steps. The old carry is donated."""
-        if not self._one_by_one:
+        if not _one_by_one(carry):
             return self._advance(carry, self.examples, inputs)
         losses = []
         for index, chosen in enumerate(inputs.table[: inputs.count]):
@@ -103,7 +105,7 @@ class BatchStepper:
         return jax.tree.map(lambda x: jnp.broadcast_to(x, (runs, *jnp.shape(x))), carry)
 
     def _steps(self, carry: Carry, examples: Examples, inputs: Stretch) -> Carry:
-        table, rates, total, seed, start, count = inputs
+        (table, rates, total, seed, start, count), single = inputs, _one_by_one(carry)
 
         def run(carry: Carry, rate: Any) -> Carry:
             tx = self._optimizer(rate, total)
@@ -129,8 +131,13 @@ class BatchStepper:
                 return Carry(params, statistics, state, carry.recent + value / count)
 
             carry = carry._replace(recent=jnp.zeros_like(carry.recent))
-            return step(0, carry) if self._one_by_one else jax.lax.fori_loop(0, count, step, carry)
+            return step(0, carry) if single else jax.lax.fori_loop(0, count, step, carry)
 
         if len(rates) > 1:
             return jax.vmap(run)(carry, rates)
         return jax.tree.map(lambda x: x[None], run(*jax.tree.map(lambda x: x[0], (carry, rates))))
+
+
+def _one_by_one(carry: Carry) -> bool:
+    """In a compiled loop, XLA's CPU backend takes 40 times as long over a convolution."""
+    return any(x.ndim == 5 for x in jax.tree.leaves(carry.params))

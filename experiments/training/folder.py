@@ -25,7 +25,7 @@ _LOCK = "lock"
 
 def settings_of(problem: Problem, plan: Plan) -> dict[str, Any]:
     """All that decides a run's result, apart from the code and the machine."""
-    data = {"data": problem.data.fingerprint(), "subset": problem.data.is_subset}
+    data = {"data": problem.fingerprint, "subset": problem.data.is_subset}
     return {"format": FORMAT, "workload": problem.name, **data, **dataclasses.asdict(plan)}
 
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import optax_lbfgs
 from experiments import optimizers
+from experiments.training.batches import everywhere
 from experiments.training.records import Plan
 from experiments.workloads import Examples, Problem
 
@@ -31,8 +31,7 @@ class SampleStepper:
     def __init__(self, problem: Problem, plan: Plan, devices: int) -> None:
         self.problem = problem
         self._optimizer = optimizers.build(problem, plan, plan.rates[0], plan.steps)
-        mesh = jax.make_mesh((devices,), ("batch",), (AxisType.Auto,))
-        self._everywhere = NamedSharding(mesh, PartitionSpec())
+        self._everywhere = everywhere(devices)
         self.examples = jax.device_put(problem.data.training, self._everywhere)
 
     def init(self, plan: Plan) -> Carry:

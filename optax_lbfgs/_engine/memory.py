@@ -78,12 +78,9 @@ class Memory(NamedTuple):
             return history, matrix.absorb(carry[1], pair, history.newest, yy)
 
         history, initial = algebra.when(accepted, store, (self.history, self.initial))
+        report = self.pair_report().after(jnp.ones_like(accepted), accepted, offered.sy)
         memory = Memory(
-            history=history,
-            initial=initial,
-            pairs_accepted=count_if(accepted, self.pairs_accepted),
-            pairs_rejected=count_if(~accepted, self.pairs_rejected),
-            last_curvature=jnp.nan_to_num(offered.sy),
+            history, initial, report.pairs_accepted, report.pairs_rejected, report.last_curvature
         )
         # One spike in y can shrink H until steps round to nothing. No pair would ever replace
         # it, as one would in exact arithmetic, and the run would stand still for good. Where y

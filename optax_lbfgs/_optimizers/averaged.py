@@ -4,7 +4,7 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from optax_lbfgs._engine.transformation import descend, scale_by_parts
-from optax_lbfgs._parts.averages import HessianProduct, SmoothedIterates, WindowMeans
+from optax_lbfgs._parts.averages import HessianProduct, WindowMeans
 from optax_lbfgs._parts.momentum import HeavyBall, Nesterov
 from optax_lbfgs._parts.safeguards import BoundedCurvature, CautiousTest, LimitedGrowth
 from optax_lbfgs._parts.scalar_matrix import ScalarMatrix
@@ -123,7 +123,7 @@ def momentum_lbfgs(
         history_dtype: As in `stochastic_lbfgs`.
     """
     direction = scale_by_parts(
-        SmoothedIterates(update_frequency, smoothing),
+        WindowMeans(update_frequency, smoothing),
         BoundedCurvature(least_curvature, most_curvature, least_damping),
         ScalarMatrix(),
         history_size=history_size,

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.typing import ArrayLike
 
 from optax_lbfgs import _checks as checks
@@ -57,7 +58,7 @@ class AverageState(NamedTuple):
         state = self._replace(base=algebra.replace_if(point.first, self.base, here))
         change = state.moved(here, point.first, kept, weight)
         state = state._replace(
-            change=jax.tree.map(lambda a, b: jnp.where(point.usable, a, b), change, self.change),
+            change=optax.tree.where(point.usable, change, self.change),
             position=self.position + point.usable.astype(jnp.int32),
         )
         return state, state.is_full(length) & self.has_base
@@ -77,9 +78,14 @@ class AverageState(NamedTuple):
 
 
 class WindowMeans(NamedTuple):
-    """Differences of the mean iterate and mean gradient of successive windows."""
+    """Differences of the mean iterate and mean gradient of successive windows.
+
+    With `smoothing` the means are running averages of that decay, as in mL-BFGS, and a pair is
+    how far they moved in a window.
+    """
 
     update_frequency: int
+    smoothing: ArrayLike | None = None
 
     @property
     def same_loss(self) -> bool:
@@ -87,6 +93,8 @@ class WindowMeans(NamedTuple):
 
     def check(self) -> None:
         checks.update_frequency(self.update_frequency)
+        if self.smoothing is not None:
+            checks.decay("smoothing", self.smoothing)
 
     def init(self, params: Tree) -> AverageState:
         return AverageState.empty(Iterate(params, params))
@@ -105,6 +113,9 @@ class WindowMeans(NamedTuple):
         return state.advance(taken | state.is_full(self.update_frequency))
 
     def _weights(self, like: Tree) -> tuple[jax.Array, jax.Array]:
+        if self.smoothing is not None:
+            kept = algebra.setting_for(self.smoothing, like)
+            return kept, 1 - kept
         return algebra.setting_for(1, like), 1 / algebra.setting_for(self.update_frequency, like)
 
     def _averaged(self, point: Point) -> Tree:
@@ -139,21 +150,3 @@ class HessianProduct(WindowMeans):
 
     def _averaged(self, point: Point) -> Tree:
         return Parameters(point.params)
-
-
-class _Smoothing(NamedTuple):
-    update_frequency: int
-    smoothing: ArrayLike
-
-
-class SmoothedIterates(_Smoothing, WindowMeans):  # type: ignore[misc]
-    """mL-BFGS: how far running averages of the iterate and the gradient moved in a window."""
-
-    def check(self) -> None:
-        super().check()
-        checks.decay("smoothing", self.smoothing)
-
-    def _weights(self, like: Tree) -> tuple[jax.Array, jax.Array]:
-        return algebra.setting_for(self.smoothing, like), 1 - algebra.setting_for(
-            self.smoothing, like
-        )

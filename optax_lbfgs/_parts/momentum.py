@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
+import optax
 from jax.typing import ArrayLike
 
 from optax_lbfgs import _checks as checks
@@ -13,33 +13,26 @@ from optax_lbfgs._engine.algebra import Tree
 from optax_lbfgs._engine.interfaces import Point
 
 
-def _if_usable(point: Point, new: Tree, old: Tree) -> Tree:
-    return jax.tree.map(lambda a, b: jnp.where(point.usable, a, b), new, old)
-
-
-class Average(NamedTuple):
-    """H times the average of eq. 5.5, which starts at the first gradient and is not corrected."""
-
+class _Decaying(NamedTuple):
     momentum: ArrayLike = 0.9
 
     def check(self) -> None:
         checks.decay("momentum", self.momentum)
+
+
+class Average(_Decaying):
+    """H times the average of eq. 5.5, which starts at the first gradient and is not corrected."""
 
     def apply(
         self, buffer: Tree, updates: Tree, multiply: Callable[[Tree], Tree], point: Point
     ) -> tuple[Tree, Tree]:
         beta = jnp.where(point.first, 0, algebra.setting_for(self.momentum, buffer))
-        buffer = _if_usable(point, algebra.blend(beta, buffer, updates), buffer)
+        buffer = optax.tree.where(point.usable, algebra.blend(beta, buffer, updates), buffer)
         return multiply(buffer), buffer
 
 
-class Nesterov(NamedTuple):
+class Nesterov(_Decaying):
     """As `Average`, but H multiplies the average as it would be after this gradient once more."""
-
-    momentum: ArrayLike = 0.9
-
-    def check(self) -> None:
-        checks.decay("momentum", self.momentum)
 
     def apply(
         self, buffer: Tree, updates: Tree, multiply: Callable[[Tree], Tree], point: Point
@@ -51,17 +44,14 @@ class Nesterov(NamedTuple):
         return Average(self.momentum).apply(buffer, updates, ahead, point)
 
 
-class HeavyBall(NamedTuple):
+class HeavyBall(_Decaying):
     """The decayed sum of H times the gradients, as `optax.trace` would make behind H."""
-
-    momentum: ArrayLike = 0.9
-
-    def check(self) -> None:
-        checks.decay("momentum", self.momentum)
 
     def apply(
         self, buffer: Tree, updates: Tree, multiply: Callable[[Tree], Tree], point: Point
     ) -> tuple[Tree, Tree]:
         beta = algebra.setting_for(self.momentum, buffer)
-        buffer = _if_usable(point, algebra.add_scaled(multiply(updates), beta, buffer), buffer)
+        buffer = optax.tree.where(
+            point.usable, algebra.add_scaled(multiply(updates), beta, buffer), buffer
+        )
         return buffer, buffer

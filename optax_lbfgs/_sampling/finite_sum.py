@@ -12,6 +12,7 @@ from optax_lbfgs._engine import algebra
 from optax_lbfgs._engine.algebra import Tree
 
 _GRADIENTS_AT_ONCE = 32
+_WEIGHTS_PER_SHARER = 2**15  # One more example shares a gradient for every so many weights.
 
 
 class Sample(NamedTuple):
@@ -84,18 +85,28 @@ class FiniteSum:
         return _unbiased(self._mean(squares, sample, params), sample)
 
     def gradient_variance(self, params: Tree, mean: Tree, sample: Sample) -> jax.Array:
-        """The mean square of g_i - mean. It holds a few examples' gradients at a time."""
+        """The mean square of g_i - mean. It holds a few gradients at a time.
 
-        def square(example: Tree, like: jax.Array) -> jax.Array:
-            gradient = optax.tree.conj(jax.grad(self._single)(params, example))
-            deviation = algebra.difference(gradient, mean)
-            return algebra.dot(deviation, deviation, like)
+        Each costs a pass over the weights, so in a large model a few examples share one. Their
+        deviations are independent, so the square of their sum estimates the sum of their squares.
+        """
+        length = min(self.chunk_size, sample.size if isinstance(sample.size, int) else len(self))
+        count = min(length, _GRADIENTS_AT_ONCE)
+        group = max(1, min(length // count, optax.tree.size(params) // _WEIGHTS_PER_SHARER))
+
+        def square(examples: Tree, weights: jax.Array) -> jax.Array:
+            gradient = optax.tree.conj(jax.grad(self._weighted)(params, examples, weights))
+            deviation = algebra.add_scaled(gradient, -weights.sum(), mean)
+            return algebra.dot(deviation, deviation, weights)
 
         def squares(chunk: Tree, weights: jax.Array) -> jax.Array:
-            return jnp.sum(weights * jax.vmap(square)(chunk, weights))
+            present = (weights > 0).astype(weights.dtype)
+            dealt = jax.tree.map(lambda x: x.reshape(group, count, *x.shape[1:]), (chunk, present))
+            return weights[0] * jnp.sum(jax.vmap(square, 1)(*dealt))
 
-        few = dataclasses.replace(self, chunk_size=min(self.chunk_size, _GRADIENTS_AT_ONCE))
-        return _unbiased(few._mean(squares, sample, params), sample)
+        few = dataclasses.replace(self, chunk_size=group * count)
+        sharing = jnp.clip((sample.size + count - 1) // count, 1, group)
+        return _unbiased(few._mean(squares, sample, params), sample, sharing)
 
     def _single(self, params: Tree, example: Tree) -> jax.Array:
         return self.fun(params, jax.tree.map(lambda x: x[None], example))
@@ -126,6 +137,6 @@ class FiniteSum:
         )
 
 
-def _unbiased(mean_square: jax.Array, sample: Sample) -> jax.Array:
+def _unbiased(mean_square: jax.Array, sample: Sample, sharing: Any = 1) -> jax.Array:
     size = jnp.asarray(sample.size, mean_square.dtype)
-    return mean_square * size / jnp.maximum(size - 1, 1)
+    return mean_square * size / jnp.maximum(size - jnp.asarray(sharing, size.dtype), 1)
