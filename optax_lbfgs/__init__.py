@@ -2,8 +2,8 @@
 
 from optax_lbfgs import parts
 from optax_lbfgs._diagnostics import Diagnostics, diagnostics
-from optax_lbfgs._optimizers.averaged import momentum_lbfgs, sqn, whitened_lbfgs
-from optax_lbfgs._optimizers.kronecker import shampoo, soap
+from optax_lbfgs._optimizers.averaged import momentum_lbfgs, sqn
+from optax_lbfgs._optimizers.kronecker import shampoo, soap, whitened_lbfgs
 from optax_lbfgs._optimizers.line_search import bfgs, lbfgs, nonlinear_cg
 from optax_lbfgs._optimizers.sampling import (
     newton_cg,

@@ -20,10 +20,10 @@ from optax_lbfgs._parts.safeguards import (
     HessianModification,
     LimitedGrowth,
     PowellDamping,
+    RelativeDamping,
 )
 from optax_lbfgs._parts.scalar_matrix import ScalarMatrix
 from optax_lbfgs._parts.sources import ConsecutiveSteps, HighestCurvature, RawGradients, SameBatch
-from optax_lbfgs._parts.whitening import WhitenedDamping, WhiteningMatrix
 
 __all__ = [
     "Average",
@@ -46,11 +46,10 @@ __all__ = [
     "Point",
     "PowellDamping",
     "RawGradients",
+    "RelativeDamping",
     "Safeguard",
     "SameBatch",
     "ScalarMatrix",
-    "WhitenedDamping",
-    "WhiteningMatrix",
     "WindowMeans",
     "scale_by_parts",
 ]

@@ -84,14 +84,8 @@ class InitialMatrix(Protocol):
     def init(self, params: Tree, history: History) -> Any:
         """The state before the first pair."""
 
-    def observe(self, state: Any, updates: Tree, usable: jax.Array) -> Any:
-        """Learns from each step's incoming updates, unless the step is skipped."""
-
     def absorb(self, state: Any, pair: Pair, slot: jax.Array, yy: jax.Array) -> Any:
         """Learns from a pair that enters `slot`. `yy` is the old Y^T times its y."""
-
-    def convert(self, state: Any, vector: Tree) -> Tree:
-        """A gradient in the units of the stored y. Most matrices leave it as it is."""
 
     def apply(
         self, state: Any, history: History, vector: Tree, yv: jax.Array, weights: jax.Array

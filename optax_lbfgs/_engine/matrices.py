@@ -76,6 +76,28 @@ def from_layers(matrices: list[jax.Array], like: Tree) -> Tree:
     return jax.tree.unflatten(structure, leaves)
 
 
+def to_stacks(tree: Tree) -> list[jax.Array]:
+    """The layers, with those of one shape and type stacked, so that they compile once."""
+    layers = to_layers(tree)
+    return [jnp.stack([layers[i] for i in alike]) for alike in _alike(layers)]
+
+
+def from_stacks(stacks: list[jax.Array], like: Tree) -> Tree:
+    """The inverse of `to_stacks`."""
+    layers = to_layers(like)
+    for alike, stack in zip(_alike(layers), stacks, strict=True):
+        for row, i in enumerate(alike):
+            layers[i] = stack[row]
+    return from_layers(layers, like)
+
+
+def _alike(layers: list[jax.Array]) -> list[list[int]]:
+    groups: dict[tuple, list[int]] = {}
+    for i, layer in enumerate(layers):
+        groups.setdefault((layer.shape, layer.dtype), []).append(i)
+    return list(groups.values())
+
+
 def _layers(tree: Tree) -> list[tuple[int, ...]]:
     """The positions of the leaves in each matrix."""
     paths, leaves = zip(*jax.tree.leaves_with_path(tree), strict=True)

@@ -109,4 +109,4 @@ class Memory(NamedTuple):
     def multiply(self, vector: Tree, matrix: InitialMatrix) -> Tree:
         """H v."""
         initial = functools.partial(matrix.apply, self.initial, self.history)
-        return self.history.multiply(matrix.convert(self.initial, vector), initial)
+        return self.history.multiply(vector, initial)

@@ -145,9 +145,7 @@ def _step(
     # `taken` equals `ready`. Passing through the loop makes XLA finish reading the source's
     # buffers before `advance` overwrites them, where it would otherwise copy them.
     source, ready = method.source.observe(state.source, point)
-    initial = method.matrix.observe(state.memory.initial, updates, usable)
-    memory = state.memory._replace(initial=initial)
-    memory, taken = algebra.when(ready, learn, (memory, jnp.zeros_like(ready)))
+    memory, taken = algebra.when(ready, learn, (state.memory, jnp.zeros_like(ready)))
     source = method.source.advance(source, point, taken)
 
     def multiply(vector: Tree) -> Tree:

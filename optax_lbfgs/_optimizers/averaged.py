@@ -5,55 +5,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from optax_lbfgs._engine.transformation import descend, scale_by_parts
 from optax_lbfgs._parts.averages import HessianProduct, WindowMeans
-from optax_lbfgs._parts.momentum import HeavyBall, Nesterov
+from optax_lbfgs._parts.momentum import HeavyBall
 from optax_lbfgs._parts.safeguards import BoundedCurvature, CautiousTest, LimitedGrowth
 from optax_lbfgs._parts.scalar_matrix import ScalarMatrix
-from optax_lbfgs._parts.whitening import WhitenedDamping, WhiteningMatrix
-
-
-def whitened_lbfgs(
-    learning_rate: optax.ScalarOrSchedule,
-    *,
-    momentum: ArrayLike = 0.9,
-    b2: ArrayLike = 0.95,
-    eps: ArrayLike = 1e-8,
-    update_frequency: int = 200,
-    history_size: int = 2,
-    damping: ArrayLike = 0.4,
-    trust: ArrayLike = 0.1,
-    max_consecutive_skips: int = 10,
-    history_dtype: DTypeLike | None = None,
-) -> optax.GradientTransformationExtraArgs:
-    """Mini-batch L-BFGS on a Kronecker matrix that whitens the gradients, as SOAP's does.
-
-    It needs only gradients and parameters. Its learning rate is on Adam's scale: start from
-    0.01, with a short warm-up and a cosine decay. Nearly all of its gain over Adam comes from
-    the whitening, not from the pairs.
-
-    Args:
-        learning_rate: A number or a schedule.
-        momentum: Nesterov's, in [0, 1).
-        b2: The decay of the gradients' variance in the eigenbases.
-        eps: What is added to the root of that variance.
-        update_frequency: The steps in a window. Each after the first gives one pair, from the
-            change of the mean iterate and the mean gradient.
-        history_size: The pairs kept, from 1 to 1,000.
-        damping: A pair lengthens the step along its s by at most 1 / damping.
-        trust: The weight of the measured y beside that damping.
-        max_consecutive_skips: As in `stochastic_lbfgs`.
-        history_dtype: As in `stochastic_lbfgs`.
-    """
-    matrix = WhiteningMatrix(b2, eps)
-    direction = scale_by_parts(
-        WindowMeans(update_frequency),
-        WhitenedDamping(matrix, damping, trust),
-        matrix,
-        history_size=history_size,
-        momentum=Nesterov(momentum),
-        max_consecutive_skips=max_consecutive_skips,
-        history_dtype=history_dtype,
-    )
-    return descend(direction, learning_rate)
 
 
 def sqn(

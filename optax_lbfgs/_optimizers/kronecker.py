@@ -1,13 +1,63 @@
 """Optimizers with Kronecker preconditioners that are made of gradients."""
 
 import optax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from optax_lbfgs import _checks as checks
-from optax_lbfgs._engine.transformation import descend
+from optax_lbfgs._engine.transformation import descend, scale_by_parts
+from optax_lbfgs._parts.averages import WindowMeans
+from optax_lbfgs._parts.safeguards import RelativeDamping
+from optax_lbfgs._parts.scalar_matrix import ScalarMatrix
 from optax_lbfgs._preconditioners.shampoo import Shampoo
 from optax_lbfgs._preconditioners.soap import Soap
 from optax_lbfgs._preconditioners.transformation import scale_by_rule
+from optax_lbfgs._preconditioners.whitening import Settings, scale_by_whitening
+
+
+def whitened_lbfgs(
+    learning_rate: optax.ScalarOrSchedule,
+    *,
+    momentum: ArrayLike = 0.85,
+    eps: ArrayLike = 1e-8,
+    rank: int | None = None,
+    update_frequency: int = 10,
+    history_size: int | None = None,
+    max_consecutive_skips: int = 10,
+    history_dtype: DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """For noisy mini-batches: momentum, whitened by Kronecker factors and scaled by pairs.
+
+    It needs only gradients and parameters. Its learning rate is on Adam's scale: start from
+    0.01, with a short warm-up and a cosine decay. Most of its gain over Adam comes from the
+    whitening. By default a pair only sets each layer's scale, and is not kept: under batch
+    noise, the recursion of L-BFGS has cost more than it gained.
+
+    Args:
+        learning_rate: A number or a schedule.
+        momentum: Nesterov's, in [0, 1).
+        eps: What is added to the root mean square by which a layer's direction is divided.
+        rank: On an axis over six times this long, only so many directions are whitened exactly.
+            By default it is a quarter of the layer's shorter side, from 16 to 64.
+        update_frequency: The steps between two pairs.
+        history_size: If given, the whitened direction goes through L-BFGS with so many pairs,
+            from 1 to 1,000.
+        max_consecutive_skips: As in `stochastic_lbfgs`.
+        history_dtype: As in `stochastic_lbfgs`. It needs a `history_size`.
+    """
+    recursion = None
+    if history_size is not None:
+        recursion = scale_by_parts(
+            WindowMeans(update_frequency),
+            RelativeDamping(),
+            ScalarMatrix(rescale=False),
+            history_size=history_size,
+            max_consecutive_skips=max_consecutive_skips,
+            history_dtype=history_dtype,
+        )
+    elif history_dtype is not None:
+        raise ValueError("history_dtype needs a history_size: by default no pair is kept.")
+    settings = Settings(momentum, eps, update_frequency, max_consecutive_skips)
+    return descend(scale_by_whitening(settings, rank, recursion), learning_rate)
 
 
 def shampoo(

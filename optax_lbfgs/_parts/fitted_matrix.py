@@ -76,9 +76,6 @@ class FittedMatrix(NamedTuple):
             absorbed=jnp.zeros((), jnp.int32),
         )
 
-    def observe(self, state: FittedState, updates: Tree, usable: jax.Array) -> FittedState:
-        return state
-
     def absorb(self, state: FittedState, pair: Pair, slot: jax.Array, yy: jax.Array) -> FittedState:
         if not isinstance(state.blocks, list):
             scalar = ScalarMatrix().absorb(ScalarState(state.scale, state.yy), pair, slot, yy)
@@ -111,9 +108,6 @@ class FittedMatrix(NamedTuple):
             absorbed=optax.safe_increment(state.absorbed),
         )
         return state._replace(scale=1 / algebra.dot(_eigenvalues(state, True), y_squares, pair.sy))
-
-    def convert(self, state: FittedState, vector: Tree) -> Tree:
-        return vector
 
     def apply(
         self, state: FittedState, history: History, vector: Tree, yv: jax.Array, weights: jax.Array

@@ -107,3 +107,24 @@ class BoundedCurvature(NamedTuple):
         kept = jnp.where(bounded == curvature, 1, (bounded - 1) / (curvature - 1))
         y = algebra.blend(jnp.minimum(kept, 1 - least), pair.y, pair.s)
         return pair.changed(y=y), jnp.asarray(True)
+
+
+class RelativeDamping(NamedTuple):
+    """With y cut to the length of s, stores damping s + trust y, if s.y is positive.
+
+    So H departs from the identity by a bounded factor, whatever the learning rate and the scale
+    of the loss. It is for updates that are already preconditioned, with H0 = I.
+    """
+
+    damping: ArrayLike = 0.4
+    trust: ArrayLike = 0.1
+
+    def check(self) -> None:
+        checks.positive("damping", self.damping)
+        checks.interval("trust", self.trust)
+
+    def review(self, pair: Pair, estimate: Estimate) -> tuple[Pair, jax.Array]:
+        damping, trust = (algebra.setting(value, pair.sy) for value in self)
+        cut = jnp.sqrt(pair.ss) / jnp.sqrt(pair.yy)
+        y = algebra.add_scaled(algebra.scale(damping, pair.s), trust * cut, pair.y)
+        return pair.changed(y=y), pair.sy > 0

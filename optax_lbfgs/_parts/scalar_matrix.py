@@ -32,17 +32,11 @@ class ScalarMatrix(NamedTuple):
     def init(self, params: Tree, history: History) -> ScalarState:
         return ScalarState(jnp.ones((), history.sy.dtype), jnp.zeros_like(history.sy))
 
-    def observe(self, state: ScalarState, updates: Tree, usable: jax.Array) -> ScalarState:
-        return state
-
     def absorb(self, state: ScalarState, pair: Pair, slot: jax.Array, yy: jax.Array) -> ScalarState:
         new = jnp.arange(len(yy), dtype=slot.dtype) == slot
         row = jnp.where(new, pair.yy, yy)
         yy = jnp.where(new[:, None], row[None], jnp.where(new[None], row[:, None], state.yy))
         return ScalarState(jnp.where(self.rescale, pair.sy / pair.yy, 1), yy)
-
-    def convert(self, state: ScalarState, vector: Tree) -> Tree:
-        return vector
 
     def apply(
         self, state: ScalarState, history: History, vector: Tree, yv: jax.Array, weights: jax.Array

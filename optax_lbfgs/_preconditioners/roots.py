@@ -1,0 +1,158 @@
+"""The inverse square root of a running Gram matrix, along one axis of a layer.
+
+A short axis keeps both matrices whole. A long one keeps the Gram matrix's leading subspace and
+its diagonal, so its cost is linear in its length. No eigenvectors are computed.
+"""
+
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_lbfgs._engine.algebra import matmul
+
+DAMPING = 0.015  # Relative to the mean eigenvalue.
+DECAY = 0.5  # Of the Gram matrix, at each refresh.
+TAIL_DAMPING = 0.3  # Relative to the mean variance outside the leading subspace.
+_WHOLE_PER_RANK = 6  # Up to this many times the rank, the whole matrix costs no more.
+_ACCURACY = 0.985
+
+
+class Whole(NamedTuple):
+    """A Gram matrix, and its inverse root at the last refresh."""
+
+    gram: jax.Array
+    root: jax.Array
+
+    def left(self, matrix: jax.Array) -> jax.Array:
+        """The root times the matrix."""
+        return matmul(self.root, matrix)
+
+    def right(self, matrix: jax.Array) -> jax.Array:
+        """The matrix times the root."""
+        return matmul(matrix, self.root)
+
+    def added(self, columns: jax.Array) -> "Whole":
+        """With the columns' outer products in the Gram matrix."""
+        return self._replace(gram=self.gram + matmul(columns, _adjoint(columns)))
+
+    def refreshed(self) -> "Whole":
+        """With a new root."""
+        unit = _mean(jnp.diagonal(self.gram).real).astype(self.gram.dtype)
+        return Whole(DECAY * self.gram, inverse_root(self.gram / unit, len(self.gram)))
+
+
+class Sketched(NamedTuple):
+    """As `Whole`, with the root as diag(tail) + outer inner.
+
+    Attributes:
+        diagonal: That of the Gram matrix.
+        basis: Orthonormal columns, which each refresh turns towards its leading subspace.
+        image: The Gram matrix times `basis`.
+    """
+
+    diagonal: jax.Array
+    basis: jax.Array
+    image: jax.Array
+    tail: jax.Array
+    outer: jax.Array
+    inner: jax.Array
+
+    def left(self, matrix: jax.Array) -> jax.Array:
+        return self.tail[:, None] * matrix + matmul(self.outer, matmul(self.inner, matrix))
+
+    def right(self, matrix: jax.Array) -> jax.Array:
+        return matrix * self.tail[None] + matmul(matmul(matrix, self.outer), self.inner)
+
+    def added(self, columns: jax.Array) -> "Sketched":
+        return self._replace(
+            diagonal=self.diagonal + jnp.sum(squares(columns), 1),
+            image=self.image + matmul(columns, matmul(_adjoint(columns), self.basis)),
+        )
+
+    def refreshed(self) -> "Sketched":
+        """The root is q core q^H + (I - q q^H) diag(tail) (I - q q^H), so it is positive."""
+        (length, rank), dtype, unit = self.basis.shape, self.basis.dtype, _mean(self.diagonal)
+        # Nyström's approximation of the Gram matrix is q leading q^H. The shift outweighs rounding.
+        image = self.image / unit.astype(dtype) + (1e-4 + 1e-6 * length) * self.basis
+        q, r = jnp.linalg.qr(image)
+        lower = jnp.linalg.cholesky(matmul(_adjoint(self.basis), image))
+        half = jax.scipy.linalg.solve_triangular(lower, _adjoint(r), lower=True)
+        leading = matmul(_adjoint(half), half)
+        image = matmul(q, leading)
+
+        rest = jnp.maximum(self.diagonal / unit - jnp.sum((image * q.conj()).real, 1), 0)
+        rest *= length / (length - rank)
+        tail = jax.lax.rsqrt(rest + TAIL_DAMPING * rest.mean() + DAMPING).astype(dtype)
+        scaled = tail[:, None] * q
+        core = inverse_root(leading, length) + matmul(_adjoint(q), scaled)
+        new = Sketched(
+            diagonal=DECAY * self.diagonal,
+            basis=q,
+            image=DECAY * unit.astype(dtype) * image,
+            tail=tail,
+            outer=jnp.hstack([matmul(q, core) - scaled, -q]),
+            inner=_adjoint(jnp.hstack([q, scaled])),
+        )
+        sound = jnp.isfinite(core).all()
+        return jax.tree.map(lambda a, b: jnp.where(sound, a, b), new, self)
+
+
+Root: TypeAlias = Whole | Sketched
+
+
+def identity(length: int, rank: int, like: jax.Array) -> Root:
+    """The root of an axis before any gradient."""
+
+    def zeros(*shape: int) -> jax.Array:
+        return jnp.zeros(shape, like.dtype)
+
+    if length <= _WHOLE_PER_RANK * rank:
+        return Whole(zeros(length, length), jnp.eye(length, dtype=like.dtype))
+    # Cosines of evenly spread frequencies are orthonormal, and favour no row.
+    places = (np.arange(length)[:, None] + 0.5) / length
+    cosines = np.cos(np.pi * places * (1 + np.arange(rank) * (length // rank)))
+    return Sketched(
+        diagonal=zeros(length).real,
+        basis=jnp.asarray(cosines * (2 / length) ** 0.5, like.dtype),
+        image=zeros(length, rank),
+        tail=zeros(length) + 1,
+        outer=zeros(length, 2 * rank),
+        inner=zeros(2 * rank, length),
+    )
+
+
+def inverse_root(matrix: jax.Array, most_trace: float) -> jax.Array:
+    """(matrix + DAMPING I)^(-1/2), to 1.5%, for a positive semidefinite matrix.
+
+    It is the coupled Newton-Schulz iteration with the scaling of Chen and Chow (2014), which
+    takes the roots of the eigenvalues from [least, 1] to a narrower range at each step.
+    """
+    eye = jnp.eye(len(matrix), dtype=matrix.dtype)
+    largest = 1.02 * (most_trace + DAMPING)
+    least, gains = (DAMPING / largest) ** 0.5, []
+    while least < _ACCURACY:
+        gains.append((3 / (1 + least + least**2)) ** 0.5)
+        least = gains[-1] * least * (3 - (gains[-1] * least) ** 2) / 2
+
+    def step(carry: tuple[jax.Array, jax.Array], gain: jax.Array) -> tuple[tuple, None]:
+        root, inverse = carry
+        change = gain / 2 * (3 * eye - gain**2 * matmul(inverse, root))
+        return (matmul(root, change), matmul(change, inverse)), None
+
+    start = (matrix + DAMPING * eye) / largest, eye + jnp.zeros_like(matrix)
+    return jax.lax.scan(step, start, jnp.asarray(gains, matrix.dtype))[0][1] / largest**0.5
+
+
+def squares(x: jax.Array) -> jax.Array:
+    """The squared modulus of each entry."""
+    return (x * x.conj()).real
+
+
+def _adjoint(matrix: jax.Array) -> jax.Array:
+    return matrix.conj().T
+
+
+def _mean(diagonal: jax.Array) -> jax.Array:
+    return diagonal.mean() + 1e-30

@@ -1,0 +1,200 @@
+"""Whitened momentum, whose length in each layer comes from curvature pairs.
+
+docs/minibatch.md has the formulas.
+"""
+
+import functools
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from optax_lbfgs import _checks as checks
+from optax_lbfgs._engine import algebra, stacks
+from optax_lbfgs._engine.algebra import Tree
+from optax_lbfgs._engine.call import Call, trainable
+from optax_lbfgs._engine.matrices import from_stacks, refuse_split_leaves, to_stacks
+from optax_lbfgs._engine.memory import PairReport
+from optax_lbfgs._engine.skips import Skips, count_if
+from optax_lbfgs._parts.sources import Iterate
+from optax_lbfgs._preconditioners import roots
+from optax_lbfgs._preconditioners.roots import Root, squares
+
+LENGTH = 0.4  # The root mean square of a direction, which is about that of Adam's.
+GAIN, WIDEST = 0.35, 0.8  # Of a layer's log scale: per pair, and either way from zero.
+_AGE_PER_PERIOD, _SHORTEST_PERIOD, _LONGEST_PERIOD = 8, 2, 100
+_AGE_PER_STRIDE, _LONGEST_STRIDE = 16, 4
+_LOWEST_RANK, _HIGHEST_RANK = 16, 64
+
+
+class Settings(NamedTuple):
+    """Those that fix no shape."""
+
+    momentum: ArrayLike
+    eps: ArrayLike
+    update_frequency: int
+    max_consecutive_skips: int
+
+
+class Sides(NamedTuple):
+    """The roots of a layer's rows and columns. Layers of one shape share a leading axis."""
+
+    rows: Root
+    columns: Root
+
+
+class WhiteningState(NamedTuple):
+    """The state of `whitened_lbfgs`; docs/checkpoints.md has the layout."""
+
+    average: Tree
+    anchor: Iterate
+    sides: Any
+    log_scales: Any
+    steps: jax.Array
+    countdown: jax.Array
+    report: PairReport
+    skips: Skips
+    recursion: Any
+
+    def pair_report(self) -> PairReport:
+        """What has become of the history's pairs or, without one, of those that set the scales."""
+        return self.report if self.recursion is None else self.recursion.pair_report()
+
+
+def scale_by_whitening(
+    settings: Settings, rank: int | None, recursion: optax.GradientTransformation | None
+) -> optax.GradientTransformationExtraArgs:
+    """The transformation that returns the whitened direction, or what `recursion` makes of it."""
+    checks.decay("momentum", settings.momentum)
+    checks.positive("eps", settings.eps)
+    checks.update_frequency(settings.update_frequency)
+    checks.skip_limit(settings.max_consecutive_skips)
+    if rank is not None:
+        checks.integer("rank", rank, 1, checks.MAX_PRECONDITIONER_DIM)
+
+    def init(params: Tree) -> WhiteningState:
+        wide = jax.tree.map(algebra.widen, trainable(params))
+        sides, log_scales = _start(wide, None if rank is None else checks.static("rank", rank))
+        return WhiteningState(
+            average=algebra.zeros(wide),
+            anchor=Iterate.zeros(wide),
+            # A lone flag tells `optax.tree_map_params` to leave these alone.
+            sides=sides or jnp.zeros((), bool),
+            log_scales=log_scales or jnp.zeros((), bool),
+            steps=jnp.zeros((), jnp.int32),
+            countdown=jnp.ones((), jnp.int32),
+            report=PairReport.none(jnp.zeros((), algebra.scalar_dtype(wide))),
+            skips=Skips.none(),
+            recursion=recursion and recursion.init(params),
+        )
+
+    def update(
+        updates: Tree, state: WhiteningState, params: Tree = None, **extra_args: Any
+    ) -> tuple[Tree, WhiteningState]:
+        call = Call(updates, params, extra_args)
+        stacks.check_shapes(state.average, call.params, leading=0)
+        if not jax.tree.leaves(call.params):
+            return updates, state
+        refuse_split_leaves(call.params, state.steps)
+        direction, state = _step(settings, state, call.params, call.updates)
+        if recursion is not None:
+            # NaN makes it skip the steps that the whitening skips.
+            direction = state.skips._replace(diverged=jnp.asarray(True)).mask(direction)
+            direction, inner = recursion.update(direction, state.recursion, call.params)
+            state = state._replace(recursion=inner)
+        return call.restore(state.skips.mask(direction), updates), state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+@functools.partial(jax.jit, static_argnames="rank")
+def _start(params: Tree, rank: int | None) -> tuple[list[Sides], list[jax.Array]]:
+    def sides(layer: jax.Array) -> Sides:
+        own = rank or min(max(min(layer.shape) // 4, _LOWEST_RANK), _HIGHEST_RANK)
+        return Sides(*(roots.identity(length, own, layer) for length in layer.shape))
+
+    layers = to_stacks(params) if jax.tree.leaves(params) else []
+    log_scales = [jnp.zeros(len(stack), algebra.scalar_dtype(params)) for stack in layers]
+    return list(map(jax.vmap(sides), layers)), log_scales
+
+
+@jax.jit
+def _step(
+    settings: Settings, state: WhiteningState, params: Tree, updates: Tree
+) -> tuple[Tree, WhiteningState]:
+    like, updates = state.report.last_curvature, jax.tree.map(algebra.widen, updates)
+    usable = jnp.isfinite(algebra.dot(updates, updates, like))
+    state = _learn_scales(state, Iterate(params, updates), usable, settings.update_frequency)
+    state = _learn_roots(state._replace(steps=count_if(usable, state.steps)), updates, usable)
+
+    beta = algebra.setting(settings.momentum, like)
+    average = optax.tree.where(usable, algebra.blend(beta, state.average, updates), state.average)
+
+    def whiten(sides: Sides, log_scale: jax.Array, layer: jax.Array) -> jax.Array:
+        layer = sides.columns.right(sides.rows.left(layer))
+        size = jnp.sqrt(squares(layer).mean()).astype(like.dtype)
+        length = LENGTH * jnp.exp(log_scale) / (size + algebra.setting(settings.eps, like))
+        return algebra.scale(length, layer)
+
+    ahead = to_stacks(algebra.blend(beta**2, average, updates))
+    direction = list(map(jax.vmap(whiten), state.sides, state.log_scales, ahead))
+    skips = state.skips.after(usable, settings.max_consecutive_skips)
+    return from_stacks(direction, updates), state._replace(average=average, skips=skips)
+
+
+def _learn_roots(state: WhiteningState, updates: Tree, usable: jax.Array) -> WhiteningState:
+    """Gradients change fastest early in a run, so samples and refreshes thin out with its age."""
+    countdown = state.countdown - usable.astype(jnp.int32)
+    stride = jnp.clip(state.steps // _AGE_PER_STRIDE, 1, _LONGEST_STRIDE)
+
+    def add(sides: Sides, gradient: jax.Array) -> Sides:
+        # Each side sees what the other has whitened, as in KL-Shampoo. No spike weighs more.
+        gradient = algebra.scale(jax.lax.rsqrt(squares(gradient).mean() + 1e-36), gradient)
+        rows, columns = sides.columns.right(gradient), sides.rows.left(gradient).conj().T
+        return Sides(sides.rows.added(rows), sides.columns.added(columns))
+
+    def refresh(sides: list[Sides]) -> list[Sides]:
+        return [Sides(*(jax.vmap(type(root).refreshed)(root) for root in both)) for both in sides]
+
+    def learn(sides: list[Sides]) -> list[Sides]:
+        sides = list(map(jax.vmap(add), sides, to_stacks(updates)))
+        return algebra.when(countdown == 0, refresh, sides)
+
+    period = jnp.clip(state.steps // _AGE_PER_PERIOD, _SHORTEST_PERIOD, _LONGEST_PERIOD)
+    return state._replace(
+        sides=algebra.when(usable & (countdown % stride == 0), learn, state.sides),
+        countdown=jnp.where(countdown == 0, period, countdown),
+    )
+
+
+def _learn_scales(
+    state: WhiteningState, here: Iterate, usable: jax.Array, window: ArrayLike
+) -> WhiteningState:
+    """A layer whose slope along its own s has flattened less than the others' steps further."""
+
+    def learn(carry: tuple[Iterate, list[jax.Array], PairReport]) -> tuple:
+        anchor, log_scales, report = carry
+        s = to_stacks(algebra.difference(here.x, anchor.x))
+
+        def slopes(gradient: Tree) -> jax.Array:
+            pairs = zip(s, to_stacks(gradient), strict=True)
+            sums = [jnp.sum((a * b.conj()).real, (1, 2)) for a, b in pairs]
+            return jnp.concatenate(sums, dtype=report.last_curvature.dtype)
+
+        before, after = slopes(anchor.g), slopes(here.g)
+        room, offered = -after / (jnp.abs(after) + jnp.abs(before)), state.steps > 0
+        known = offered & jnp.isfinite(room)
+        change = GAIN * jnp.where(known, room - room.mean(where=known), 0)
+        parts = jnp.split(change, list(itertools.accumulate(map(len, log_scales)))[:-1])
+        log_scales = [jnp.clip(x, -WIDEST, WIDEST) for x in optax.tree.add(log_scales, parts)]
+        report = report.after(offered, known.any(), jnp.sum(after - before))
+        return algebra.cast_like(here, anchor), log_scales, report
+
+    due = usable & (state.steps % jnp.asarray(window).astype(jnp.int32) == 0)
+    anchor, log_scales, report = algebra.when(
+        due, learn, (state.anchor, state.log_scales, state.report)
+    )
+    return state._replace(anchor=anchor, log_scales=log_scales, report=report)
