@@ -78,6 +78,10 @@ def test_sqn_takes_any_curvature_and_asks_once_per_window():
             lambda s, y, pairs: (s, y * max(1, s @ y / (y @ y) / scale_of(pairs))),
         ),
         (parts.BoundedCurvature(), lambda s, y, pairs: literal.bounded(s, y)),
+        (
+            parts.RelativeDamping(),
+            lambda s, y, pairs: (s, (s @ y > 0) * (0.4 * s + 0.1 * np.sqrt(s @ s / (y @ y)) * y)),
+        ),
     ],
     ids=lambda value: type(value).__name__,
 )

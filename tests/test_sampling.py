@@ -56,6 +56,21 @@ def test_a_last_chunk_that_is_not_full_is_weighted_correctly(size):
     np.testing.assert_allclose(loss.hessian_product(x, x, sample), expected)
 
 
+@pytest.mark.parametrize("size", [20, 70, 256, 300])
+def test_examples_that_share_a_gradient_still_give_its_variance(size):
+    points = np.random.default_rng(0).standard_normal((400, 2**9))
+    x = jnp.zeros((2**9, 2**9))  # Large enough for eight to share one.
+
+    def fun(x, batch):
+        return jnp.mean(batch @ x[0]) + jnp.sum(x[1])
+
+    loss = FiniteSum(fun, jnp.asarray(points), jnp.arange(400), 256)
+    sample = Sample(0, jnp.int32(size))
+    variance = loss.gradient_variance(x, loss.evaluate(x, sample).gradient, sample)
+    expected = points[:size].var(0, ddof=1).sum()
+    assert variance == pytest.approx(expected, rel=1e-9 if size <= 32 else 0.03)
+
+
 @pytest.mark.parametrize("test", ["norm", "inner_product"])
 def test_progressive_sgd_matches_numpy_and_grows_as_the_gradient_shrinks(test):
     optimizer = progressive_sgd(0.5, batch_size=8, test=test, theta=0.5, variance_size=50)

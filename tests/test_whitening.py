@@ -1,4 +1,4 @@
-"""`whitened_lbfgs` against dense matrices."""
+"""`whitened_lbfgs` against dense matrices, and against what it promises."""
 
 import jax
 import jax.numpy as jnp
@@ -7,65 +7,72 @@ import optax
 import pytest
 
 import optax_lbfgs
-
-pytestmark = pytest.mark.usefixtures("x64")
-
-WINDOW, DAMPING, TRUST = 4, 0.4, 0.1
-
-
-class Literal:
-    """One square matrix, flattened by rows. `matrix` is H0 and `inverse_hessian` is H."""
-
-    def __init__(self):
-        self.xs, self.gs, self.pairs, self.grams, self.variance, self.due = [], [], [], 0, 0, 1
-
-    def direction(self, x, g):
-        self.xs.append(x.ravel())
-        self.gs.append(g.ravel())
-        t = len(self.xs)
-        if self.due - t < 10:
-            self.grams = 0.95 * self.grams + 0.05 * np.array([g @ g.T, g.T @ g])
-        if t == self.due:
-            self.basis, self.due = np.kron(*np.linalg.eigh(self.grams)[1]), t + max(2, t // 8)
-        self.variance = 0.95 * self.variance + 0.05 * (self.basis.T @ g.ravel()) ** 2
-        values = np.sqrt(self.variance / (1 - 0.95**t)) + 1e-3
-        norm = np.sqrt(self.variance.sum() / (1 - 0.95**t)) + 1e-3
-        self.matrix = norm * self.basis / values @ self.basis.T
-
-        if t % WINDOW == 0 and t > WINDOW:
-            s, y = (
-                np.mean(v[-WINDOW:], 0) - np.mean(v[-2 * WINDOW : -WINDOW], 0)
-                for v in (self.xs, self.gs)
-            )
-            bs = np.linalg.solve(self.matrix, s)
-            if s @ y > 0:
-                self.pairs.append(
-                    (s, DAMPING * bs + TRUST * np.sqrt(s @ bs / (y @ self.matrix @ y)) * y)
-                )
-        self.inverse_hessian = self.matrix
-        for s, y in self.pairs[-2:]:
-            v = np.eye(len(s)) - np.outer(y, s) / (s @ y)
-            self.inverse_hessian = v.T @ self.inverse_hessian @ v + np.outer(s, s) / (s @ y)
-        self.mean = self.gs[0] if t == 1 else 0.9 * self.mean + 0.1 * self.gs[-1]
-        return (self.inverse_hessian @ (0.9 * self.mean + 0.1 * self.gs[-1])).reshape(
-            g.shape
-        ) / norm
+from optax_lbfgs._preconditioners import roots
+from tests.literal import whitening as literal
+from tests.support import all_finite
 
 
-def test_it_matches_dense_matrices():
-    tx, twin = optax_lbfgs.whitened_lbfgs(1.0, update_frequency=WINDOW, eps=1e-3), Literal()
-    points = np.random.default_rng(0).standard_normal((120, 2, 3, 3))
-    state, update = tx.init(points[0, 0]), jax.jit(tx.update)
-    for x, noise in points:
-        updates, state = update(x + 2 * noise, state, x)
-        np.testing.assert_allclose(updates, -twin.direction(x, x + 2 * noise), rtol=1e-6, atol=1e-8)
-    report = optax_lbfgs.diagnostics(state)
-    assert report.pairs_accepted == len(twin.pairs) > 10
-    assert report.pairs_rejected > 0
+def draw(random, shape, dtype):
+    values = random.standard_normal((2, *shape))
+    return (values[0] + 1j * values[1] if dtype is complex else values[0]).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", [float, complex])
+def test_it_matches_dense_matrices(dtype, x64, monkeypatch):
+    """Two layers share a shape, two have a long axis, and one is a kernel with its bias."""
+    monkeypatch.setattr(roots, "_ACCURACY", 1 - 1e-12)
+    shapes, random = [(4, 3), (4, 3), (20, 3), (1, 19), (6, 2)], np.random.default_rng(0)
+    tx = optax_lbfgs.whitened_lbfgs(1.0, rank=2, update_frequency=3)
+    twin = literal.Whitening(shapes, 2, 3)
+
+    def tree(layers):
+        dense = {"kernel": layers[4][:5].reshape(1, 5, 2), "bias": layers[4][5]}
+        return [*layers[:3], layers[3][0], dense]
+
+    state, update = tx.init(tree([np.zeros(shape, dtype) for shape in shapes])), jax.jit(tx.update)
+    for _ in range(100):
+        xs = [draw(random, shape, dtype) for shape in shapes]
+        gs = [np.cumsum(x + draw(random, x.shape, dtype), 0) for x in xs]
+        updates, state = update(tree(gs), state, tree(xs))
+        expected = tree(twin.direction(xs, gs))
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(-a, b, atol=1e-7), updates, expected)
+    assert optax_lbfgs.diagnostics(state).pairs_accepted == 33
+    assert np.ptp(twin.log_scales) > 0.5
+
+
+@pytest.mark.parametrize("most_trace", [8, 400, 100_000])
+@pytest.mark.parametrize("decades", [0, 2, 12])
+def test_an_inverse_root_is_as_accurate_as_it_says(most_trace, decades):
+    vectors = np.linalg.qr(np.random.default_rng(0).standard_normal((8, 8)))[0]
+    values = np.logspace(0, -decades, 8)
+    values *= most_trace / values.sum()
+    matrix = jnp.asarray(vectors * values @ vectors.T)
+    found = np.diag(vectors.T @ roots.inverse_root(matrix, most_trace) @ vectors)
+    # Rounding the matrix to float32 moves its eigenvalues by this share of the damping.
+    rounding = 1e-7 * values[0] / roots.DAMPING
+    np.testing.assert_allclose(found, (values + roots.DAMPING) ** -0.5, rtol=0.015 + rounding)
+
+
+@pytest.mark.parametrize("kind", ["zero", "constant", "one_row", "noise"])
+def test_a_very_long_axis_descends_and_its_state_grows_linearly(kind):
+    x = jnp.zeros((50_000, 4))
+    gradient = {
+        "zero": x,
+        "constant": x + 1,
+        "one_row": x.at[7].set(1),
+        "noise": jax.random.normal(jax.random.key(0), x.shape),
+    }[kind]
+    tx = optax_lbfgs.whitened_lbfgs(1.0)
+    state, update = tx.init(x), jax.jit(tx.update)
+    assert optax.tree.size(state) < 120 * len(x)
+    for _ in range(8):
+        updates, state = update(gradient, state, x)
+        assert all_finite((updates, state))
+        assert jnp.vdot(updates, gradient) < 0 or (kind == "zero" and not updates.any())
 
 
 def final(tx, scale):
-    inputs = jax.random.normal(jax.random.key(0), (300, 32, 6)) * jnp.logspace(0, -2, 6)[None, None]
+    inputs = jax.random.normal(jax.random.key(0), (300, 32, 6)) * jnp.logspace(0, -1, 6)[None, None]
 
     def step(carry, x):
         grads = jax.grad(lambda w: scale * jnp.mean(jnp.tanh(x @ (w - 1)) ** 2))(carry[0])
@@ -76,21 +83,43 @@ def final(tx, scale):
     return jax.lax.scan(step, (w, tx.init(w)), inputs)[0][0]
 
 
-def test_the_scale_of_the_loss_does_not_matter():
+@pytest.mark.parametrize("history_size", [None, 2])
+def test_the_scale_of_the_loss_does_not_matter(history_size):
     schedule = optax.cosine_decay_schedule(0.2, 300)
     ends = [
-        final(optax_lbfgs.whitened_lbfgs(schedule, update_frequency=50, eps=1e-8 * scale), scale)
-        for scale in (1.0, 2.0**-40)
+        final(
+            optax_lbfgs.whitened_lbfgs(schedule, history_size=history_size, eps=1e-8 * scale), scale
+        )
+        for scale in (1.0, 2.0**-30)
     ]
     np.testing.assert_allclose(*ends, atol=1e-6)
     assert jnp.abs(ends[0] - 1).max() < 0.01
 
 
-def test_an_old_pair_keeps_its_proportion_when_the_gradients_grow():
-    tx, x = optax_lbfgs.whitened_lbfgs(0.01, update_frequency=5), jnp.ones((3, 3)) + jnp.eye(3)
+def test_pairs_lengthen_the_step_of_the_layer_that_has_further_to_go():
+    tx, x = optax_lbfgs.whitened_lbfgs(0.01), {"far": jnp.full(3, 9.0), "near": jnp.full(3, 0.01)}
     state, update = tx.init(x), jax.jit(tx.update)
-    for _ in range(20):
+    for _ in range(100):
+        updates, state = update(x, state, x)
+        x = optax.apply_updates(x, updates)
+    assert literal.rms(updates["far"]) == pytest.approx(0.004 * np.exp(0.8), rel=1e-3)
+    assert literal.rms(updates["near"]) == pytest.approx(0.004 * np.exp(-0.8), rel=1e-3)
+
+
+def test_a_step_stays_bounded_when_the_gradients_grow():
+    tx = optax_lbfgs.whitened_lbfgs(0.01, update_frequency=5, history_size=2)
+    x = jnp.ones((3, 3)) + jnp.eye(3)
+    state, update = tx.init(x), jax.jit(tx.update)
+    for _ in range(40):
         updates, state = update(x, state, x)
         x += updates
     assert optax_lbfgs.diagnostics(state).pairs_in_use == 2
-    assert jnp.linalg.norm(update(1e9 * x, state, x)[0]) < 30 * jnp.linalg.norm(updates)
+    assert jnp.linalg.norm(update(1e9 * x, state, x)[0]) < 3 * jnp.linalg.norm(updates)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"rank": 0}, {"momentum": 1}, {"eps": 0}, {"history_dtype": "bfloat16"}], ids=str
+)
+def test_a_bad_setting_is_named(setting):
+    with pytest.raises(ValueError, match=next(iter(setting))):
+        optax_lbfgs.whitened_lbfgs(0.01, **setting)

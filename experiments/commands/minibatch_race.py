@@ -10,7 +10,7 @@ from typing import Any
 from experiments import tuning
 from experiments.commands import options
 from experiments.minibatch import protocol
-from experiments.minibatch.protocol import BASELINE, CONTESTANTS, COURSES, OURS
+from experiments.minibatch.protocol import BASELINE, CONTESTANTS, COURSES, OURS, VARIANTS
 from experiments.minibatch.trials import Trials
 from experiments.optimizers import OPTIMIZERS
 from experiments.workloads import Problem
@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
             )
             for name in names:
                 ratios[name].append(course.race(name))
-            if OURS in names:
+            if set(VARIANTS) <= set(names):
                 studies.append(course.study())
     for name, values in ratios.items():
         missed = values.count(0)
@@ -61,8 +61,8 @@ def run(arguments: argparse.Namespace) -> int:
     if studies:
         print(
             f"\n{OURS} for all of AdamW's steps, and its rates at half of them\n\n"
-            "| workload | batch | loss by seed | without pairs | finite at 10 times the rate "
-            "| good rates | AdamW's |\n|---|--:|---|---|---|--:|--:|",
+            "| workload | batch | loss by seed | no-pairs | history | finite at 10 times the rate "
+            "| good rates | by AdamW's standard | AdamW's |\n|---|--:|---|---|---|---|--:|--:|--:|",
             *studies,
             sep="\n",
         )
@@ -103,7 +103,7 @@ class _Course:
                 return 0
 
         steps = round(geometric_mean(arrival.steps for arrival in arrivals))
-        seconds = min(trials.seconds(rate, steps) for _ in range(2))
+        seconds = min(trials.seconds(rate, steps) for _ in range(3))
         if name == BASELINE:
             self.seconds = seconds
         endings = [arrival.ending for arrival in arrivals]
@@ -121,18 +121,15 @@ class _Course:
 
     def study(self) -> str:
         """A row on what the pairs add, and on the range of good rates."""
-        (ours, place), half = self.tuned[OURS], self.steps // 2
-        bare = Trials(self.problem, self.batch_size, *protocol.NO_PAIRS, self.folder)
-        losses = (
-            ", ".join(
-                f"{t.ending(tuning.rate_at(place), self.steps, s).loss:.4g}" for s in self.seeds
-            )
-            for t in (ours, bare)
+
+        def by_seed(name: str) -> str:
+            trials, rate = self.tuned[name][0], tuning.rate_at(self.tuned[name][1])
+            return ", ".join(f"{trials.ending(rate, self.steps, s).loss:.4g}" for s in self.seeds)
+
+        ours, adamw = (
+            protocol.around(trials.ending, place, self.steps // 2)
+            for trials, place in (self.tuned[OURS], self.tuned[BASELINE])
         )
-        finite = math.isfinite(ours.ending(tuning.rate_at(place + 3), half, 0).loss)
-
-        def good(trials: Trials, place: int) -> str:
-            return str(protocol.good_rates(lambda rate: trials.ending(rate, half, 0).loss, place))
-
-        cells = *losses, "yes" if finite else "no", good(ours, place), good(*self.tuned[BASELINE])
+        good = [protocol.good_rates(*x) for x in ((ours, ours), (ours, adamw), (adamw, adamw))]
+        cells = *map(by_seed, VARIANTS), "yes" if math.isfinite(ours[-1]) else "no", *map(str, good)
         return f"{self.cells} | {' | '.join(cells)} |"

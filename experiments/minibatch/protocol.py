@@ -19,9 +19,12 @@ COURSES = {
     "lin-mnist": {64: 4000, 1024: 1000},
 }
 BASELINE, OURS = "adamw", "whitened_lbfgs"
+VARIANTS = (OURS, "no-pairs", "history")
 CONTESTANTS: dict[str, tuple[str, dict[str, Any]]] = {
     BASELINE: ("adamw", {}),
     OURS: ("whitened_lbfgs", {}),
+    "no-pairs": ("whitened_lbfgs", {"update_frequency": 10_000_000}),
+    "history": ("whitened_lbfgs", {"history_size": 2}),
     "soap": ("soap", {}),
     "soap-50": ("soap", {"update_frequency": 50}),
     "muon": ("muon", {}),
@@ -30,7 +33,6 @@ CONTESTANTS: dict[str, tuple[str, dict[str, Any]]] = {
     "sgdm": ("sgdm", {}),
     "stochastic_lbfgs": ("stochastic_lbfgs", {"update_frequency": 100}),
 }
-NO_PAIRS = ("whitened_lbfgs", {"update_frequency": 10_000_000})
 
 _SHORTEST, _LONGEST = -8, 2  # Rungs: a sixteenth of Adam's steps, and twice them.
 
@@ -61,7 +63,11 @@ def arrival(train: Train, rate: float, budget: int, seed: int, target: float, ru
     return Arrival(budget * 2 ** (place / 2), rung, run(rung))
 
 
-def good_rates(loss_at: Callable[[float], float], best: int) -> int:
-    """How many of the seven rates within tenfold of the best end within a quarter of its loss."""
-    losses = [loss_at(rate_at(place)) for place in range(best - 3, best + 4)]
-    return sum(loss <= 1.25 * min(losses) for loss in losses)
+def around(train: Train, best: int, steps: int) -> list[float]:
+    """The losses at the seven rates within tenfold of the best."""
+    return [train(rate_at(place), steps, 0).loss for place in range(best - 3, best + 4)]
+
+
+def good_rates(losses: list[float], standard: list[float]) -> int:
+    """How many of the losses are within a quarter of the standard's lowest."""
+    return sum(loss <= 1.25 * min(standard) for loss in losses)

@@ -13,9 +13,9 @@ import numpy as np
 from optax_lbfgs._engine.algebra import matmul
 
 DAMPING = 0.015  # Relative to the mean eigenvalue.
-DECAY = 0.5  # Of the Gram matrix, at each refresh.
+DECAY = 0.4  # Of the Gram matrix, at each refresh.
 TAIL_DAMPING = 0.3  # Relative to the mean variance outside the leading subspace.
-_WHOLE_PER_RANK = 6  # Up to this many times the rank, the whole matrix costs no more.
+_WHOLE_PER_RANK = 9  # Up to this many times the rank, a sketch saves little.
 _ACCURACY = 0.985
 
 

@@ -25,7 +25,7 @@ from optax_lbfgs._preconditioners.roots import Root, squares
 
 LENGTH = 0.4  # The root mean square of a direction, which is about that of Adam's.
 GAIN, WIDEST = 0.35, 0.8  # Of a layer's log scale: per pair, and either way from zero.
-_AGE_PER_PERIOD, _SHORTEST_PERIOD, _LONGEST_PERIOD = 8, 2, 100
+_AGE_PER_PERIOD, _SHORTEST_PERIOD, _LONGEST_PERIOD = 8, 2, 200
 _AGE_PER_STRIDE, _LONGEST_STRIDE = 16, 4
 _LOWEST_RANK, _HIGHEST_RANK = 16, 64
 
@@ -113,7 +113,7 @@ def scale_by_whitening(
 @functools.partial(jax.jit, static_argnames="rank")
 def _start(params: Tree, rank: int | None) -> tuple[list[Sides], list[jax.Array]]:
     def sides(layer: jax.Array) -> Sides:
-        own = rank or min(max(min(layer.shape) // 4, _LOWEST_RANK), _HIGHEST_RANK)
+        own = rank or min(max(min(layer.shape) // 16, _LOWEST_RANK), _HIGHEST_RANK)
         return Sides(*(roots.identity(length, own, layer) for length in layer.shape))
 
     layers = to_stacks(params) if jax.tree.leaves(params) else []

@@ -21,6 +21,7 @@ class Entry:
         buffer: A field of its state that is sharded like the parameters, if it has one.
         gathers: Whether it has Kronecker factors, which need each leaf whole.
         secant: Whether it stores its pairs as measured, and rejects those that bend down.
+        variant: What tells its name from that of another entry with the same factory.
     """
 
     factory: Callable
@@ -31,10 +32,11 @@ class Entry:
     buffer: str | None = "pairs"
     gathers: bool = False
     secant: bool = True
+    variant: str = ""
 
     @property
     def name(self):
-        return self.factory.__name__
+        return self.factory.__name__ + self.variant
 
     @property
     def normalises(self):
@@ -54,6 +56,7 @@ _SEARCH_ALONE = {"needs_loss": True, "searches": True, "size_name": None}
 _NO_PAIRS = {"size_name": None, "buffer": "mean", "gathers": True, "secant": False}
 # At a constant rate, Adam's relatives settle only once eps outweighs the gradient.
 _SETTLING = {"learning_rate": 1.0, "eps": 4.0, "b2": 0.7, "update_frequency": 4}
+_WHITENED = {"learning_rate": 1.5, "eps": 4.0, "momentum": 0.3, "update_frequency": 2}
 
 TABLE = [
     Entry(
@@ -88,11 +91,13 @@ TABLE = [
         | {"momentum": 0.3, "least_curvature": 0.3},
         secant=False,
     ),
+    Entry(optax_lbfgs.whitened_lbfgs, _WHITENED, **_NO_PAIRS | {"buffer": "average"}),
     Entry(
         optax_lbfgs.whitened_lbfgs,
-        _SETTLING | {"history_size": 3, "update_frequency": 2, "momentum": 0.3, "damping": 0.7},
+        _WHITENED | {"history_size": 3},
         gathers=True,
         secant=False,
+        variant="_with_history",
     ),
     Entry(optax_lbfgs.shampoo, _SETTLING | {"b1": 0.3, "matrix_eps": 0.1}, **_NO_PAIRS),
     Entry(optax_lbfgs.soap, _SETTLING | {"b1": 0.3}, **_NO_PAIRS),

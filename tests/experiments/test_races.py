@@ -36,13 +36,14 @@ def test_the_arrival_is_interpolated(rung):
 def test_the_mini_batch_race(command, tmp_path, monkeypatch):
     write_mnist(tmp_path)
     monkeypatch.setitem(protocol.COURSES, "mlp-mnist", {8: 12})
-    line = "minibatch-race --workload mlp-mnist --optimizer whitened_lbfgs --seeds 1 --data-dir ."
-    status, out, _ = command(line)
+    line = "minibatch-race --workload mlp-mnist --seeds 1 --data-dir ."
+    status, out, _ = command(" --optimizer ".join([line, *protocol.VARIANTS]))
     rows = cells(out)
     assert (status, rows[2][2], rows[2][6]) == (0, "adamw", "1.00")
     assert rows[3][:3] == ["mlp-mnist, on a subset of 30", "8", "whitened_lbfgs"]
     assert float(rows[3][7]) <= float(rows[2][7])
-    assert rows[-1][2] == rows[-1][3], "no window has closed, so the pairs change nothing"
+    assert rows[-1][2] != rows[-1][3], "one pair has set the scales"
+    assert rows[-1][2] == rows[-1][4], "no pair has entered the history yet"
 
 
 def test_the_lecture_s_comparison(command, tmp_path):
