@@ -22,8 +22,8 @@ def test_it_matches_dense_matrices(dtype, x64, monkeypatch):
     """Two layers share a shape, two have a long axis, and one is a kernel with its bias."""
     monkeypatch.setattr(roots, "_ACCURACY", 1 - 1e-12)
     shapes, random = [(4, 3), (4, 3), (20, 3), (1, 19), (6, 2)], np.random.default_rng(0)
-    tx = optax_lbfgs.whitened_lbfgs(1.0, rank=2, update_frequency=3)
-    twin = literal.Whitening(shapes, 2, 3)
+    tx = optax_lbfgs.whitened_lbfgs(1.0, rank=2, update_frequency=3, eps=0.3)
+    twin = literal.Whitening(shapes, 2, 3, 0.3)
 
     def tree(layers):
         dense = {"kernel": layers[4][:5].reshape(1, 5, 2), "bias": layers[4][5]}

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optax_lbfgs._engine import algebra
 from optax_lbfgs._engine.algebra import matmul
 
 DAMPING = 0.015  # Relative to the mean eigenvalue.
@@ -33,13 +34,14 @@ class Whole(NamedTuple):
         """The matrix times the root."""
         return matmul(matrix, self.root)
 
-    def added(self, columns: jax.Array) -> "Whole":
-        """With the columns' outer products in the Gram matrix."""
-        return self._replace(gram=self.gram + matmul(columns, _adjoint(columns)))
+    def added(self, columns: jax.Array, noise: jax.Array) -> "Whole":
+        """With the columns in the Gram matrix, as if each entry had noise of this variance."""
+        floor = algebra.scale(noise * columns.shape[1], jnp.eye(len(columns), dtype=columns.dtype))
+        return self._replace(gram=self.gram + matmul(columns, _adjoint(columns)) + floor)
 
     def refreshed(self) -> "Whole":
         """With a new root."""
-        unit = _mean(jnp.diagonal(self.gram).real).astype(self.gram.dtype)
+        unit = (jnp.diagonal(self.gram).real.mean() + 1e-30).astype(self.gram.dtype)
         return Whole(DECAY * self.gram, inverse_root(self.gram / unit, len(self.gram)))
 
 
@@ -65,15 +67,19 @@ class Sketched(NamedTuple):
     def right(self, matrix: jax.Array) -> jax.Array:
         return matrix * self.tail[None] + matmul(matmul(matrix, self.outer), self.inner)
 
-    def added(self, columns: jax.Array) -> "Sketched":
+    def added(self, columns: jax.Array, noise: jax.Array) -> "Sketched":
+        floor, image = (
+            noise * columns.shape[1],
+            matmul(columns, matmul(_adjoint(columns), self.basis)),
+        )
         return self._replace(
-            diagonal=self.diagonal + jnp.sum(squares(columns), 1),
-            image=self.image + matmul(columns, matmul(_adjoint(columns), self.basis)),
+            diagonal=self.diagonal + jnp.sum(squares(columns), 1) + floor,
+            image=algebra.add_scaled(self.image + image, floor, self.basis),
         )
 
     def refreshed(self) -> "Sketched":
         """The root is q core q^H + (I - q q^H) diag(tail) (I - q q^H), so it is positive."""
-        (length, rank), dtype, unit = self.basis.shape, self.basis.dtype, _mean(self.diagonal)
+        (length, rank), dtype, unit = self.basis.shape, self.basis.dtype, self.diagonal.mean()
         # Nyström's approximation of the Gram matrix is q leading q^H. The shift outweighs rounding.
         image = self.image / unit.astype(dtype) + (1e-4 + 1e-6 * length) * self.basis
         q, r = jnp.linalg.qr(image)
@@ -152,7 +158,3 @@ def squares(x: jax.Array) -> jax.Array:
 
 def _adjoint(matrix: jax.Array) -> jax.Array:
     return matrix.conj().T
-
-
-def _mean(diagonal: jax.Array) -> jax.Array:
-    return diagonal.mean() + 1e-30

@@ -61,7 +61,7 @@ class WhiteningState(NamedTuple):
 
     def pair_report(self) -> PairReport:
         """What has become of the history's pairs or, without one, of those that set the scales."""
-        return self.report if self.recursion is None else self.recursion.pair_report()
+        return self.recursion.pair_report() if self.recursion else self.report
 
 
 def scale_by_whitening(
@@ -88,7 +88,7 @@ def scale_by_whitening(
             countdown=jnp.ones((), jnp.int32),
             report=PairReport.none(jnp.zeros((), algebra.scalar_dtype(wide))),
             skips=Skips.none(),
-            recursion=recursion and recursion.init(params),
+            recursion=recursion.init(params) if recursion else optax.EmptyState(),
         )
 
     def update(
@@ -96,11 +96,13 @@ def scale_by_whitening(
     ) -> tuple[Tree, WhiteningState]:
         call = Call(updates, params, extra_args)
         stacks.check_shapes(state.average, call.params, leading=0)
+        if bool(recursion) != bool(state.recursion):
+            raise ValueError("history_size must be given just if the state was made with one.")
         if not jax.tree.leaves(call.params):
             return updates, state
         refuse_split_leaves(call.params, state.steps)
         direction, state = _step(settings, state, call.params, call.updates)
-        if recursion is not None:
+        if recursion:
             # NaN makes it skip the steps that the whitening skips.
             direction = state.skips._replace(diverged=jnp.asarray(True)).mask(direction)
             direction, inner = recursion.update(direction, state.recursion, call.params)
@@ -128,14 +130,15 @@ def _step(
     like, updates = state.report.last_curvature, jax.tree.map(algebra.widen, updates)
     usable = jnp.isfinite(algebra.dot(updates, updates, like))
     state = _learn_scales(state, Iterate(params, updates), usable, settings.update_frequency)
-    state = _learn_roots(state._replace(steps=count_if(usable, state.steps)), updates, usable)
+    state = state._replace(steps=count_if(usable, state.steps))
+    state = _learn_roots(state, updates, usable, settings.eps)
 
     beta = algebra.setting(settings.momentum, like)
     average = optax.tree.where(usable, algebra.blend(beta, state.average, updates), state.average)
 
     def whiten(sides: Sides, log_scale: jax.Array, layer: jax.Array) -> jax.Array:
         layer = sides.columns.right(sides.rows.left(layer))
-        size = jnp.sqrt(squares(layer).mean()).astype(like.dtype)
+        size = _size(layer).astype(like.dtype)
         length = LENGTH * jnp.exp(log_scale) / (size + algebra.setting(settings.eps, like))
         return algebra.scale(length, layer)
 
@@ -145,16 +148,22 @@ def _step(
     return from_stacks(direction, updates), state._replace(average=average, skips=skips)
 
 
-def _learn_roots(state: WhiteningState, updates: Tree, usable: jax.Array) -> WhiteningState:
+def _learn_roots(
+    state: WhiteningState, updates: Tree, usable: jax.Array, eps: ArrayLike
+) -> WhiteningState:
     """Gradients change fastest early in a run, so samples and refreshes thin out with its age."""
     countdown = state.countdown - usable.astype(jnp.int32)
     stride = jnp.clip(state.steps // _AGE_PER_STRIDE, 1, _LONGEST_STRIDE)
 
     def add(sides: Sides, gradient: jax.Array) -> Sides:
-        # Each side sees what the other has whitened, as in KL-Shampoo. No spike weighs more.
-        gradient = algebra.scale(jax.lax.rsqrt(squares(gradient).mean() + 1e-36), gradient)
+        # A spike weighs no more than another gradient, and one below eps is lost in white noise.
+        size = _size(gradient)
+        floor = algebra.setting(eps, size)
+        total = jnp.hypot(size, floor)
+        gradient, noise = algebra.scale(1 / total, gradient), (floor / total) ** 2
+        # Each side sees what the other has whitened, as in KL-Shampoo.
         rows, columns = sides.columns.right(gradient), sides.rows.left(gradient).conj().T
-        return Sides(sides.rows.added(rows), sides.columns.added(columns))
+        return Sides(sides.rows.added(rows, noise), sides.columns.added(columns, noise))
 
     def refresh(sides: list[Sides]) -> list[Sides]:
         return [Sides(*(jax.vmap(type(root).refreshed)(root) for root in both)) for both in sides]
@@ -198,3 +207,7 @@ def _learn_scales(
         due, learn, (state.anchor, state.log_scales, state.report)
     )
     return state._replace(anchor=anchor, log_scales=log_scales, report=report)
+
+
+def _size(layer: jax.Array) -> jax.Array:
+    return jnp.sqrt(squares(layer).mean())

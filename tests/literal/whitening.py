@@ -22,9 +22,10 @@ class Side:
             places, frequencies = np.arange(length) + 0.5, 1 + length // rank * np.arange(rank)
             self.basis = np.linalg.qr(np.cos(np.pi * np.outer(places, frequencies) / length))[0]
 
-    def add(self, columns):
-        self.gram = self.gram + columns @ columns.conj().T
-        self.diagonal = self.diagonal + np.sum(np.abs(columns) ** 2, 1)
+    def add(self, columns, eps, size):
+        gram = columns @ columns.conj().T + columns.shape[1] * eps**2 * np.eye(len(columns))
+        gram /= size**2 + eps**2
+        self.gram, self.diagonal = self.gram + gram, self.diagonal + np.diag(gram).real
 
     def refresh(self):
         unit, length = self.diagonal.mean(), len(self.gram)
@@ -46,7 +47,8 @@ class Side:
 class Whitening:
     """On a list of layers, each a matrix."""
 
-    def __init__(self, shapes, rank, window):
+    def __init__(self, shapes, rank, window, eps):
+        self.eps = eps
         self.sides = [[Side(length, rank) for length in shape] for shape in shapes]
         self.averages, self.log_scales = [0] * len(shapes), np.zeros(len(shapes))
         self.window, self.steps, self.due, self.anchor = window, 0, 1, None
@@ -67,14 +69,14 @@ class Whitening:
         directions = []
         for i, (g, (rows, columns)) in enumerate(zip(gs, self.sides, strict=True)):
             if (self.due - self.steps) % np.clip(self.steps // 16, 1, 4) == 0:
-                rows.add(g @ columns.root / rms(g))
-                columns.add((rows.root @ g).conj().T / rms(g))
+                rows.add(g @ columns.root, self.eps, rms(g))
+                columns.add((rows.root @ g).conj().T, self.eps, rms(g))
             if self.steps == self.due:
                 rows.refresh()
                 columns.refresh()
             self.averages[i] = 0.85 * self.averages[i] + 0.15 * g
             r = rows.root @ (0.85**2 * self.averages[i] + (1 - 0.85**2) * g) @ columns.root
-            directions.append(0.4 * np.exp(self.log_scales[i]) * r / (rms(r) + 1e-8))
+            directions.append(0.4 * np.exp(self.log_scales[i]) * r / (rms(r) + self.eps))
         if self.steps == self.due:
             self.due += np.clip(self.steps // 8, 2, 200)
         return directions
