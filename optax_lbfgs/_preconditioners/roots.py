@@ -26,18 +26,15 @@ class Whole(NamedTuple):
     gram: jax.Array
     root: jax.Array
 
-    def left(self, matrix: jax.Array) -> jax.Array:
-        """The root times the matrix."""
-        return matmul(self.root, matrix)
+    def times(self, layer: jax.Array, axis: int) -> jax.Array:
+        """The layer, multiplied by the root along this axis."""
+        return matmul(layer, self.root) if axis else matmul(self.root, layer)
 
-    def right(self, matrix: jax.Array) -> jax.Array:
-        """The matrix times the root."""
-        return matmul(matrix, self.root)
-
-    def added(self, columns: jax.Array, noise: jax.Array) -> "Whole":
-        """With the columns in the Gram matrix, as if each entry had noise of this variance."""
-        floor = algebra.scale(noise * columns.shape[1], jnp.eye(len(columns), dtype=columns.dtype))
-        return self._replace(gram=self.gram + matmul(columns, _adjoint(columns)) + floor)
+    def added(self, layer: jax.Array, axis: int, noise: jax.Array) -> "Whole":
+        """With the layer in the Gram matrix, and `noise` on its diagonal."""
+        gram = matmul(_adjoint(layer), layer) if axis else matmul(layer, _adjoint(layer))
+        eye = jnp.eye(len(gram), dtype=gram.dtype)
+        return self._replace(gram=algebra.add_scaled(self.gram + gram, noise, eye))
 
     def refreshed(self) -> "Whole":
         """With a new root."""
@@ -61,20 +58,20 @@ class Sketched(NamedTuple):
     outer: jax.Array
     inner: jax.Array
 
-    def left(self, matrix: jax.Array) -> jax.Array:
-        return self.tail[:, None] * matrix + matmul(self.outer, matmul(self.inner, matrix))
+    def times(self, layer: jax.Array, axis: int) -> jax.Array:
+        if axis:
+            return layer * self.tail[None] + matmul(matmul(layer, self.outer), self.inner)
+        return self.tail[:, None] * layer + matmul(self.outer, matmul(self.inner, layer))
 
-    def right(self, matrix: jax.Array) -> jax.Array:
-        return matrix * self.tail[None] + matmul(matmul(matrix, self.outer), self.inner)
-
-    def added(self, columns: jax.Array, noise: jax.Array) -> "Sketched":
-        floor, image = (
-            noise * columns.shape[1],
-            matmul(columns, matmul(_adjoint(columns), self.basis)),
-        )
+    def added(self, layer: jax.Array, axis: int, noise: jax.Array) -> "Sketched":
+        # Only thin matrices are transposed: on a CPU that is a copy.
+        if axis:
+            image = _adjoint(matmul(_adjoint(matmul(layer, self.basis)), layer))
+        else:
+            image = matmul(layer, _adjoint(matmul(_adjoint(self.basis), layer)))
         return self._replace(
-            diagonal=self.diagonal + jnp.sum(squares(columns), 1) + floor,
-            image=algebra.add_scaled(self.image + image, floor, self.basis),
+            diagonal=self.diagonal + jnp.sum(squares(layer), 1 - axis) + noise,
+            image=algebra.add_scaled(self.image + image, noise, self.basis),
         )
 
     def refreshed(self) -> "Sketched":

@@ -137,7 +137,7 @@ def _step(
     average = optax.tree.where(usable, algebra.blend(beta, state.average, updates), state.average)
 
     def whiten(sides: Sides, log_scale: jax.Array, layer: jax.Array) -> jax.Array:
-        layer = sides.columns.right(sides.rows.left(layer))
+        layer = sides.columns.times(sides.rows.times(layer, 0), 1)
         size = _size(layer).astype(like.dtype)
         length = LENGTH * jnp.exp(log_scale) / (size + algebra.setting(settings.eps, like))
         return algebra.scale(length, layer)
@@ -162,8 +162,11 @@ def _learn_roots(
         total = jnp.hypot(size, floor)
         gradient, noise = algebra.scale(1 / total, gradient), (floor / total) ** 2
         # Each side sees what the other has whitened, as in KL-Shampoo.
-        rows, columns = sides.columns.right(gradient), sides.rows.left(gradient).conj().T
-        return Sides(sides.rows.added(rows, noise), sides.columns.added(columns, noise))
+        (rows, columns), (height, width) = sides, gradient.shape
+        return Sides(
+            rows.added(columns.times(gradient, 1), 0, noise * width),
+            columns.added(rows.times(gradient, 0), 1, noise * height),
+        )
 
     def refresh(sides: list[Sides]) -> list[Sides]:
         return [Sides(*(jax.vmap(type(root).refreshed)(root) for root in both)) for both in sides]
