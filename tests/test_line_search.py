@@ -167,3 +167,13 @@ def test_descent_goes_on_through_negative_curvature(factory):
 def test_bad_settings_are_named(build, cause):
     with pytest.raises(ValueError, match=cause):
         build().init(jnp.zeros(10**6))
+
+
+@pytest.mark.parametrize("factory", [optax_lbfgs.lbfgs, optax_lbfgs.bfgs, optax_lbfgs.nonlinear_cg])
+def test_a_step_too_short_to_move_is_a_failure_however_the_loss_rounds(factory):
+    tx, x = factory(1e-25), jnp.ones(3)
+    value = jnp.nextafter(jnp.sum(x**2), jnp.inf)
+    _, state = tx.update(
+        2 * x, tx.init(x), x, value=value, grad=2 * x, value_fn=lambda x: jnp.sum(x**2)
+    )
+    assert optax_lbfgs.diagnostics(state).search_failed

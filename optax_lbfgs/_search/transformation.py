@@ -111,10 +111,11 @@ def searched(
             step, there, searched = search_line(
                 search, new.search, loss, call.params, here, proposal
             )
-            fell = usable & _improves(there, here, squared_norm)
+            # The caller's loss may round above the search's, at the very same point.
+            moved = _any(algebra.difference(optax.apply_updates(call.params, step), call.params))
+            fell = usable & moved & _improves(there, here, squared_norm)
             # A zero gradient or learning rate proposes no step, and that is no failure.
-            moves = jnp.stack([jnp.any(x != 0) for x in jax.tree.leaves(proposal)]).any()
-            failed = moves & ~fell
+            failed = _any(proposal) & ~fell
             if there.gradient is None:
                 there = there._replace(gradient=here.gradient)
             step, reached = optax.tree.where(fell, (step, there), (old.step, old.reached))
@@ -173,6 +174,10 @@ def _scalar(value: Any, like: jax.Array) -> jax.Array:
     if jnp.shape(value) != () or jnp.iscomplexobj(value):
         raise ValueError(f"value must be a real scalar, got {jax.typeof(value)}.")
     return jnp.asarray(value).astype(like.dtype)
+
+
+def _any(tree: Tree) -> jax.Array:
+    return jnp.stack([jnp.any(x != 0) for x in jax.tree.leaves(tree)]).any()
 
 
 def _improves(there: Evaluation, here: Evaluation, squared_norm: jax.Array) -> jax.Array:
