@@ -4,6 +4,7 @@ A *stack* is a tree whose leaves have one more, leading, axis than the parameter
 Complex leaves count as pairs of reals. All arithmetic is in float32 or wider.
 """
 
+import collections
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
@@ -18,6 +19,7 @@ Carry = TypeVar("Carry")
 # Leaves that meet a stack in a matrix product; the rest multiply and sum. On a CPU, a matrix
 # product compiles anew for each tiny leaf, and copies and loses accuracy on a large one.
 _MATRIX_PRODUCT_SIZES = range(2**10, 2**15)
+_SMALL = 2**12
 # Rows added in one pass. With many more, memory no longer streams.
 _BLOCK = 10
 
@@ -25,6 +27,12 @@ _BLOCK = 10
 def widen(x: jax.Array) -> jax.Array:
     """Lifts half precision to float32 and leaves wider types alone."""
     return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
+
+
+def is_small(x: jax.Array) -> bool:
+    """Whether the leaf is better joined to others than given kernels of its own, each of which
+    takes milliseconds to compile. Joining a leaf on a mesh would gather it."""
+    return x.size <= _SMALL and jax.typeof(x).sharding.mesh.size <= 1
 
 
 def scalar_dtype(tree: Tree) -> DTypeLike:
@@ -77,8 +85,16 @@ def dot(a: Tree, b: Tree, like: jax.Array) -> jax.Array:
 
 def dots(stack: Tree, vector: Tree, like: jax.Array) -> jax.Array:
     """The inner product of each row of a stack with a tree, shaped like `like`."""
-    terms = map(_contract, jax.tree.leaves(stack), jax.tree.leaves(vector))
-    return _total(list(terms), jnp.zeros_like(like))
+    terms, small = [], collections.defaultdict(list)
+    for rows, x in zip(jax.tree.leaves(stack), jax.tree.leaves(vector), strict=True):
+        if is_small(x):
+            flat = rows.reshape(*like.shape, -1), x.reshape(-1)
+            small[rows.dtype, x.dtype].append(flat)
+        else:
+            terms.append(_contract(rows, x))
+    for group in small.values():
+        terms.append(_contract(*(jnp.concatenate(side, -1) for side in zip(*group, strict=True))))
+    return _total(terms, jnp.zeros_like(like))
 
 
 @jax.jit  # Leaves of one shape are traced once.

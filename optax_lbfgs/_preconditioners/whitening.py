@@ -169,7 +169,9 @@ def _learn_roots(
         )
 
     def refresh(sides: list[Sides]) -> list[Sides]:
-        return [Sides(*(jax.vmap(type(root).refreshed)(root) for root in both)) for both in sides]
+        return list(
+            map(jax.vmap(lambda x: Sides(x.rows.refreshed(), x.columns.refreshed())), sides)
+        )
 
     def learn(sides: list[Sides]) -> list[Sides]:
         sides = list(map(jax.vmap(add), sides, to_stacks(updates)))

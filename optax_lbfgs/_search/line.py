@@ -49,11 +49,11 @@ def search_line(
         # Minus infinity would pass for progress. As a wall, it makes the search back off.
         return jnp.where(jnp.isfinite(value), value, jnp.inf).astype(dtype)
 
-    gradient = _to_real(here.gradient, dtype), _encode(here.extras, dtype)
+    gradient = _to_real(here.gradient, dtype, params), _encode(here.extras, dtype)
     origin = algebra.zeros(gradient)
     with jax.numpy_dtype_promotion("standard"):  # With x64 on, optax mixes in float64 scalars.
         (step, _), new = search.update(
-            (_to_real(direction, dtype), origin[1]),
+            (_to_real(direction, dtype, params), origin[1]),
             state._replace(grad=gradient if keeps_gradient else None),
             origin,
             value=here.loss,
@@ -79,18 +79,31 @@ def _rounded(tree: Tree) -> Tree:
     )
 
 
-def _to_real(tree: Tree, dtype: DTypeLike) -> Tree:
+def _to_real(tree: Tree, dtype: DTypeLike, like: Tree) -> Tree:
+    """The leaves that are small in `like` as one vector, and a list of the others."""
+
     def convert(x: jax.Array) -> jax.Array:
         return (jnp.stack([x.real, x.imag]) if jnp.iscomplexobj(x) else x).astype(dtype)
 
-    return jax.tree.map(convert, tree)
+    leaves = list(zip(jax.tree.leaves(tree), jax.tree.leaves(like), strict=True))
+    small = [convert(x).ravel() for x, leaf in leaves if algebra.is_small(leaf)]
+    large = [convert(x) for x, leaf in leaves if not algebra.is_small(leaf)]
+    return jnp.concatenate(small) if small else None, large
 
 
-def _from_real(tree: Tree, like: Tree) -> Tree:
-    def convert(x: jax.Array, leaf: jax.Array) -> jax.Array:
-        return (jax.lax.complex(x[0], x[1]) if jnp.iscomplexobj(leaf) else x).astype(leaf.dtype)
+def _from_real(view: Tree, like: Tree) -> Tree:
+    sizes = [
+        x.size * (1 + jnp.iscomplexobj(x)) for x in jax.tree.leaves(like) if algebra.is_small(x)
+    ]
+    small, large = iter(jax.lax.split(view[0], sizes) if sizes else ()), iter(view[1])
 
-    return jax.tree.map(convert, tree, like)
+    def take(leaf: jax.Array) -> jax.Array:
+        x = next(small if algebra.is_small(leaf) else large)
+        if jnp.iscomplexobj(leaf):
+            x = jax.lax.complex(*x.reshape(2, *leaf.shape))
+        return x.reshape(leaf.shape).astype(leaf.dtype)
+
+    return jax.tree.map(take, like)
 
 
 # A search keeps nothing of the point that it accepts but the loss and the gradient. So the
