@@ -54,21 +54,28 @@ def test_an_inverse_root_is_as_accurate_as_it_says(most_trace, decades):
 
 
 @pytest.mark.parametrize("kind", ["zero", "constant", "one_row", "noise"])
-def test_a_very_long_axis_descends_and_its_state_grows_linearly(kind):
-    x = jnp.zeros((50_000, 4))
+@pytest.mark.parametrize(("shape", "rank"), [((50_000, 4), 16), ((50_000,), None)])
+def test_a_very_long_axis_descends(kind, shape, rank):
+    x = jnp.zeros(shape)
     gradient = {
         "zero": x,
         "constant": x + 1,
         "one_row": x.at[7].set(1),
         "noise": jax.random.normal(jax.random.key(0), x.shape),
     }[kind]
-    tx = optax_lbfgs.whitened_lbfgs(1.0)
+    tx = optax_lbfgs.whitened_lbfgs(1.0, rank=rank)
     state, update = tx.init(x), jax.jit(tx.update)
-    assert optax.tree.size(state) < 120 * len(x)
     for _ in range(8):
         updates, state = update(gradient, state, x)
         assert all_finite((updates, state))
         assert jnp.vdot(updates, gradient) < 0 or (kind == "zero" and not updates.any())
+
+
+@pytest.mark.parametrize("shape", [(100_000,), (50_000, 3), (16, 50_000), (2000, 2000)], ids=str)
+def test_the_state_of_a_long_layer_is_in_proportion_to_it(shape):
+    x = jax.ShapeDtypeStruct(shape, jnp.float32)
+    state = jax.eval_shape(optax_lbfgs.whitened_lbfgs(1.0).init, x)
+    assert sum(leaf.size for leaf in jax.tree.leaves(state)) < 11.1 * x.size
 
 
 def final(tx, scale):

@@ -1,1 +1,1 @@
-"""Shampoo and SOAP: Kronecker preconditioners that are made of gradients and keep no pairs."""
+"""Kronecker preconditioners that are made of gradients: the whitening, Shampoo and SOAP."""

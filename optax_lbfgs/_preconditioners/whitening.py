@@ -27,7 +27,7 @@ LENGTH = 0.4  # The root mean square of a direction, which is about that of Adam
 GAIN, WIDEST = 0.35, 0.8  # Of a layer's log scale: per pair, and either way from zero.
 _AGE_PER_PERIOD, _SHORTEST_PERIOD, _LONGEST_PERIOD = 8, 2, 200
 _AGE_PER_STRIDE, _LONGEST_STRIDE = 16, 4
-_LOWEST_RANK, _HIGHEST_RANK = 16, 64
+_LOWEST_RANK, _HIGHEST_RANK, _LONG_AXIS = 16, 64, 1024
 
 
 class Settings(NamedTuple):
@@ -115,12 +115,18 @@ def scale_by_whitening(
 @functools.partial(jax.jit, static_argnames="rank")
 def _start(params: Tree, rank: int | None) -> tuple[list[Sides], list[jax.Array]]:
     def sides(layer: jax.Array) -> Sides:
-        own = rank or min(max(min(layer.shape) // 16, _LOWEST_RANK), _HIGHEST_RANK)
+        own = rank or _usual_rank(*sorted(layer.shape))
         return Sides(*(roots.identity(length, own, layer) for length in layer.shape))
 
     layers = to_stacks(params) if jax.tree.leaves(params) else []
     log_scales = [jnp.zeros(len(stack), algebra.scalar_dtype(params)) for stack in layers]
     return list(map(jax.vmap(sides), layers)), log_scales
+
+
+def _usual_rank(shorter: int, longer: int) -> int:
+    """A sketch has six numbers per rank and row, which must not dwarf a long, thin layer."""
+    rank = min(max(shorter // 16, _LOWEST_RANK), _HIGHEST_RANK)
+    return min(rank, shorter) if longer > _LONG_AXIS else rank
 
 
 @jax.jit
