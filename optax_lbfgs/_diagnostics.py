@@ -14,7 +14,7 @@ class Diagnostics(NamedTuple):
     Attributes:
         pairs_accepted: Pairs that have entered the history.
         pairs_rejected: Pairs that the safeguard refused.
-        pairs_in_use: Pairs in the history now. At zero, the method is first-order.
+        pairs_in_use: Pairs in the history now. At zero, a method that keeps one is first-order.
         last_curvature: s.y of the last pair offered, accepted or not. NaN reads as zero.
         initial_scale: The scale of H0.
         steps_skipped: Steps whose gradient, or its squared norm, was not finite.
