@@ -54,7 +54,7 @@ def test_an_inverse_root_is_as_accurate_as_it_says(most_trace, decades):
 
 
 @pytest.mark.parametrize("kind", ["zero", "constant", "one_row", "noise"])
-@pytest.mark.parametrize(("shape", "rank"), [((50_000, 4), 16), ((50_000,), None)])
+@pytest.mark.parametrize(("shape", "rank"), [((50_000, 4), 16), ((200_000,), None)])
 def test_a_very_long_axis_descends(kind, shape, rank):
     x = jnp.zeros(shape)
     gradient = {
@@ -71,11 +71,32 @@ def test_a_very_long_axis_descends(kind, shape, rank):
         assert jnp.vdot(updates, gradient) < 0 or (kind == "zero" and not updates.any())
 
 
-@pytest.mark.parametrize("shape", [(100_000,), (50_000, 3), (16, 50_000), (2000, 2000)], ids=str)
+@pytest.mark.parametrize("shape", [(200_000,), (50_000, 3), (16, 50_000), (2000, 2000)], ids=str)
 def test_the_state_of_a_long_layer_is_in_proportion_to_it(shape):
     x = jax.ShapeDtypeStruct(shape, jnp.float32)
     state = jax.eval_shape(optax_lbfgs.whitened_lbfgs(1.0).init, x)
     assert sum(leaf.size for leaf in jax.tree.leaves(state)) < 11.1 * x.size
+
+
+def test_a_vector_of_correlated_features_gains_from_its_default_rank():
+    keys = jax.random.split(jax.random.key(0), 3)
+    mixing = jax.random.normal(keys[0], (32, 2000)) / jnp.arange(1.0, 33)[:, None]
+    inputs = jax.random.normal(keys[1], (300, 32, 32))
+    best = jax.random.normal(keys[2], (2000,)) / 45
+
+    def loss(w, x):
+        return jnp.mean((x @ (mixing @ (w - best))) ** 2)
+
+    def end(rank):
+        tx = optax_lbfgs.whitened_lbfgs(optax.cosine_decay_schedule(0.002, 300), rank=rank)
+
+        def step(carry, x):
+            updates, state = tx.update(jax.grad(loss)(carry[0], x), carry[1], carry[0])
+            return (carry[0] + updates, state), None
+
+        return loss(jax.lax.scan(step, (0 * best, tx.init(best)), inputs)[0][0], inputs)
+
+    assert end(None) < end(1) / 2
 
 
 def final(tx, scale):

@@ -37,8 +37,8 @@ def whitened_lbfgs(
         momentum: Nesterov's, in [0, 1).
         eps: What is added to the root mean square by which a layer's direction is divided.
         rank: On an axis over nine times this long, only so many directions are whitened exactly.
-            By default it is a sixteenth of the layer's shorter side, from 16 to 64, but no
-            more than that side if the other is over 1,024.
+            By default it is a sixteenth of the layer's shorter side, from 16 to 64, and less
+            in a very long, thin layer.
         update_frequency: The steps between two pairs.
         history_size: If given, the whitened direction goes through L-BFGS with so many pairs,
             from 1 to 1,000.

@@ -89,7 +89,9 @@ class Sketched(NamedTuple):
         rest *= length / (length - rank)
         tail = jax.lax.rsqrt(rest + TAIL_DAMPING * rest.mean() + DAMPING).astype(dtype)
         scaled = tail[:, None] * q
-        core = inverse_root(leading, length) + matmul(_adjoint(q), scaled)
+        # Along q the tail cancels in `times`, but for the rounding of sums of this length.
+        margin = min(length * float(jnp.finfo(dtype).eps), 1)
+        core = inverse_root(leading, length) + (1 + margin) * matmul(_adjoint(q), scaled)
         new = Sketched(
             diagonal=DECAY * self.diagonal,
             basis=q,

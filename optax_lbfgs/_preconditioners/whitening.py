@@ -27,7 +27,8 @@ LENGTH = 0.4  # The root mean square of a direction, which is about that of Adam
 GAIN, WIDEST = 0.35, 0.8  # Of a layer's log scale: per pair, and either way from zero.
 _AGE_PER_PERIOD, _SHORTEST_PERIOD, _LONGEST_PERIOD = 8, 2, 200
 _AGE_PER_STRIDE, _LONGEST_STRIDE = 16, 4
-_LOWEST_RANK, _HIGHEST_RANK, _LONG_AXIS = 16, 64, 1024
+_LOWEST_RANK, _HIGHEST_RANK = 16, 64
+_CHEAP_BASIS = 2**17  # Entries.
 
 
 class Settings(NamedTuple):
@@ -124,9 +125,9 @@ def _start(params: Tree, rank: int | None) -> tuple[list[Sides], list[jax.Array]
 
 
 def _usual_rank(shorter: int, longer: int) -> int:
-    """A sketch has six numbers per rank and row, which must not dwarf a long, thin layer."""
+    """A basis may be larger than a long, thin layer only while it is cheap."""
     rank = min(max(shorter // 16, _LOWEST_RANK), _HIGHEST_RANK)
-    return min(rank, shorter) if longer > _LONG_AXIS else rank
+    return min(rank, max(shorter, _CHEAP_BASIS // longer))
 
 
 @jax.jit
