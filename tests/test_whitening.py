@@ -145,8 +145,22 @@ def test_a_step_stays_bounded_when_the_gradients_grow():
     assert jnp.linalg.norm(update(1e9 * x, state, x)[0]) < 3 * jnp.linalg.norm(updates)
 
 
+@pytest.mark.parametrize("history_size", [None, 2])
+def test_weight_decay_is_decoupled_and_skipped_with_its_step(history_size):
+    x = jnp.arange(6.0).reshape(2, 3)
+    plain, decayed = (
+        optax_lbfgs.whitened_lbfgs(0.1, weight_decay=decay, history_size=history_size)
+        for decay in (0.0, 0.3)
+    )
+    first, second = (tx.update(jnp.cos(x), tx.init(x), x)[0] for tx in (plain, decayed))
+    np.testing.assert_allclose(second - first, -0.03 * x, atol=1e-6)
+    assert not decayed.update(jnp.nan * x, decayed.init(x), x)[0].any()
+
+
 @pytest.mark.parametrize(
-    "setting", [{"rank": 0}, {"momentum": 1}, {"eps": 0}, {"history_dtype": "bfloat16"}], ids=str
+    "setting",
+    [{"rank": 0}, {"momentum": 1}, {"eps": 0}, {"weight_decay": -1}, {"history_dtype": "bfloat16"}],
+    ids=str,
 )
 def test_a_bad_setting_is_named(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):

@@ -19,6 +19,7 @@ def whitened_lbfgs(
     *,
     momentum: ArrayLike = 0.85,
     eps: ArrayLike = 1e-8,
+    weight_decay: ArrayLike = 0.0,
     rank: int | None = None,
     update_frequency: int = 10,
     history_size: int | None = None,
@@ -36,6 +37,7 @@ def whitened_lbfgs(
         learning_rate: A number or a schedule.
         momentum: Nesterov's, in [0, 1).
         eps: What is added to the root mean square by which a layer's direction is divided.
+        weight_decay: Decoupled, as in `optax.adamw`.
         rank: On an axis over nine times this long, only so many directions are whitened exactly.
             By default it is a sixteenth of the layer's shorter side, from 16 to 64, and less
             in a very long, thin layer.
@@ -57,7 +59,7 @@ def whitened_lbfgs(
         )
     elif history_dtype is not None:
         raise ValueError("history_dtype needs a history_size: by default no pair is kept.")
-    settings = Settings(momentum, eps, update_frequency, max_consecutive_skips)
+    settings = Settings(momentum, eps, weight_decay, update_frequency, max_consecutive_skips)
     return descend(scale_by_whitening(settings, rank, recursion), learning_rate)
 
 

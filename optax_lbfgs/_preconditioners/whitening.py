@@ -36,6 +36,7 @@ class Settings(NamedTuple):
 
     momentum: ArrayLike
     eps: ArrayLike
+    weight_decay: ArrayLike
     update_frequency: int
     max_consecutive_skips: int
 
@@ -68,9 +69,10 @@ class WhiteningState(NamedTuple):
 def scale_by_whitening(
     settings: Settings, rank: int | None, recursion: optax.GradientTransformation | None
 ) -> optax.GradientTransformationExtraArgs:
-    """The transformation that returns the whitened direction, or what `recursion` makes of it."""
+    """Returns the whitened direction, or what `recursion` makes of it, plus weight decay."""
     checks.decay("momentum", settings.momentum)
     checks.positive("eps", settings.eps)
+    checks.interval("weight_decay", settings.weight_decay)
     checks.update_frequency(settings.update_frequency)
     checks.skip_limit(settings.max_consecutive_skips)
     if rank is not None:
@@ -108,6 +110,8 @@ def scale_by_whitening(
             direction = state.skips._replace(diverged=jnp.asarray(True)).mask(direction)
             direction, inner = recursion.update(direction, state.recursion, call.params)
             state = state._replace(recursion=inner)
+        decay = algebra.setting_for(settings.weight_decay, call.params)
+        direction = algebra.add_scaled(direction, decay, call.params)
         return call.restore(state.skips.mask(direction), updates), state
 
     return optax.GradientTransformationExtraArgs(init, update)
