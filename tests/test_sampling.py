@@ -169,12 +169,12 @@ def test_every_evaluation_is_counted(method):
 
     @jax.custom_batching.custom_vmap
     def tap(rows):
+        jax.debug.callback(lambda rows: seen.append(len(np.unique(rows))), rows)
         return rows
 
-    @tap.def_vmap
+    @tap.def_vmap  # Under any number of vmaps, one call sees a whole chunk, padding and all.
     def tap_chunk(size, batched, rows):
-        jax.debug.callback(lambda rows: seen.append(len(np.unique(rows))), rows)
-        return rows, True
+        return tap(rows), True
 
     def loss(x, batch):
         return logistic.loss(x, batch) + 0 * tap(batch[2]).sum()
