@@ -21,7 +21,11 @@ _DEFAULTS: dict[str, dict[str, dict[str, Any]]] = published.SETTINGS | {
         "sgdm": {"learning_rate": 10.0},
         "adam": {"learning_rate": 0.3},
     },
-    "mlp-digits": {"stochastic_lbfgs": _SHORT_WINDOW},
+    "mlp-digits": {
+        "stochastic_lbfgs": _SHORT_WINDOW,
+        # With more noisy pairs it jumps on some seeds, whatever the rate.
+        "cautious_lbfgs": {"learning_rate": 0.3, "history_size": 1},
+    },
 }
 
 

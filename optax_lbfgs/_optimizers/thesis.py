@@ -92,8 +92,8 @@ def cautious_lbfgs(
     """L-BFGS with a pair from every step, behind the cautious test (Algorithm 3).
 
     Its y compares gradients of different batches, so it is mostly noise unless batches are
-    large. It is the thesis's baseline: to train, prefer `stochastic_lbfgs`, where the
-    arguments are explained.
+    large, and a run can jump at any rate. A `history_size` of 1 is steadier. It is the thesis's
+    baseline: to train, prefer `stochastic_lbfgs`, where the arguments are explained.
     """
     test = CautiousTest(cautious_threshold, cosine_threshold)
     method = Method(ConsecutiveSteps(), test, ScalarMatrix(), None, max_consecutive_skips)
