@@ -53,6 +53,16 @@ def test_an_inverse_root_is_as_accurate_as_it_says(most_trace, decades):
     np.testing.assert_allclose(found, (values + roots.DAMPING) ** -0.5, rtol=0.015 + rounding)
 
 
+@pytest.mark.parametrize("shape", [(785, 16), (1201, 32), (9001, 2), (300, 64)], ids=str)
+@pytest.mark.parametrize("dtype", [float, complex])
+def test_qr_in_blocks_is_a_qr(shape, dtype, x64):
+    matrix = draw(np.random.default_rng(0), shape, dtype) * np.logspace(0, -8, shape[1])[None]
+    matrix[: shape[0] // 2] = 0
+    q, r = roots.tall_qr(jnp.asarray(matrix))
+    np.testing.assert_allclose(q.conj().T @ q, np.eye(shape[1]), atol=1e-12)
+    np.testing.assert_allclose(q @ np.triu(r), matrix, atol=1e-12)
+
+
 @pytest.mark.parametrize("kind", ["zero", "constant", "one_row", "noise"])
 @pytest.mark.parametrize(("shape", "rank"), [((50_000, 4), 16), ((200_000,), None)])
 def test_a_very_long_axis_descends(kind, shape, rank):

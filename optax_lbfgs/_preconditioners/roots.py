@@ -4,6 +4,7 @@ A short axis keeps both matrices whole. A long one keeps the Gram matrix's leadi
 its diagonal, so its cost is linear in its length. No eigenvectors are computed.
 """
 
+import math
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -18,6 +19,7 @@ DECAY = 0.4  # Of the Gram matrix, at each refresh.
 TAIL_DAMPING = 0.3  # Relative to the mean variance outside the leading subspace.
 _WHOLE_PER_RANK = 9  # Up to this many times the rank, a sketch saves little.
 _ACCURACY = 0.985
+_ONE_THREAD = 2**13  # The most entries in a rank-one update that OpenBLAS does not share out.
 
 
 class Whole(NamedTuple):
@@ -79,7 +81,7 @@ class Sketched(NamedTuple):
         (length, rank), dtype, unit = self.basis.shape, self.basis.dtype, self.diagonal.mean()
         # Nyström's approximation of the Gram matrix is q leading q^H. The shift outweighs rounding.
         image = self.image / unit.astype(dtype) + (1e-4 + 1e-6 * length) * self.basis
-        q, r = jnp.linalg.qr(image)
+        q, r = tall_qr(image)
         lower = jnp.linalg.cholesky(matmul(_adjoint(self.basis), image))
         half = jax.scipy.linalg.solve_triangular(lower, _adjoint(r), lower=True)
         leading = matmul(_adjoint(half), half)
@@ -148,6 +150,22 @@ def inverse_root(matrix: jax.Array, most_trace: float) -> jax.Array:
 
     start = (matrix + DAMPING * eye) / largest, eye + jnp.zeros_like(matrix)
     return jax.lax.scan(step, start, jnp.asarray(gains, matrix.dtype))[0][1] / largest**0.5
+
+
+def tall_qr(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """QR, in blocks of rows where that keeps LAPACK on one thread.
+
+    Once woken, its other threads spin for many steps, on cores that the gradient needs.
+    """
+    length, rank = matrix.shape
+    count = math.ceil(length * (rank - 1) / _ONE_THREAD)
+    if count <= 1 or count * rank * (rank - 1) > _ONE_THREAD:
+        return jnp.linalg.qr(matrix)
+    blocks, tops = jnp.linalg.qr(
+        jnp.pad(matrix, ((0, -length % count), (0, 0))).reshape(count, -1, rank)
+    )
+    q, r = jnp.linalg.qr(tops.reshape(-1, rank))
+    return matmul(blocks, q.reshape(count, rank, rank)).reshape(-1, rank)[:length], r
 
 
 def squares(x: jax.Array) -> jax.Array:
