@@ -29,7 +29,7 @@ def whitened_lbfgs(
     """For noisy mini-batches: momentum, whitened by Kronecker factors and scaled by pairs.
 
     It needs only gradients and parameters. Its learning rate is on Adam's scale: start from
-    0.01, with a short warm-up and a cosine decay. Most of its gain over Adam comes from the
+    0.01, with a short warm-up and a cosine decay. Its gain over Adam comes from the
     whitening. By default a pair only sets each layer's scale, and is not kept: under batch
     noise, the recursion of L-BFGS has cost more than it gained.
 

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from optax_lbfgs._engine import algebra
 from optax_lbfgs._engine.algebra import matmul
@@ -102,8 +103,7 @@ class Sketched(NamedTuple):
             outer=jnp.hstack([matmul(q, core) - scaled, -q]),
             inner=_adjoint(jnp.hstack([q, scaled])),
         )
-        sound = jnp.isfinite(core).all()
-        return jax.tree.map(lambda a, b: jnp.where(sound, a, b), new, self)
+        return optax.tree.where(jnp.isfinite(core).all(), new, self)
 
 
 Root: TypeAlias = Whole | Sketched
