@@ -2,27 +2,29 @@
 
 from optax_lbfgs import parts
 from optax_lbfgs._diagnostics import Diagnostics, diagnostics
-from optax_lbfgs._optimizers.averaged import momentum_lbfgs, sqn
-from optax_lbfgs._optimizers.kronecker import shampoo, soap, whitened_lbfgs
-from optax_lbfgs._optimizers.line_search import bfgs, lbfgs, nonlinear_cg
-from optax_lbfgs._optimizers.sampling import (
-    newton_cg,
-    progressive_lbfgs,
-    progressive_sgd,
-    svrg_lbfgs,
-)
-from optax_lbfgs._optimizers.thesis import (
-    cautious_lbfgs,
-    online_lbfgs,
-    scale_by_stochastic_lbfgs,
-    stochastic_lbfgs,
-)
-from optax_lbfgs._search.transformation import new_objective
-from optax_lbfgs._sharding import state_shardings
-from optax_lbfgs._solve.minimize import minimize
-from optax_lbfgs._solve.result import Result, Status
+from optax_lbfgs._linesearch.box import Bounds
+from optax_lbfgs._linesearch.transformation import new_objective
+from optax_lbfgs._methods.bfgs import bfgs
+from optax_lbfgs._methods.cautious_lbfgs import cautious_lbfgs
+from optax_lbfgs._methods.lbfgs import lbfgs
+from optax_lbfgs._methods.momentum_lbfgs import momentum_lbfgs
+from optax_lbfgs._methods.newton_cg import newton_cg
+from optax_lbfgs._methods.nonlinear_cg import nonlinear_cg
+from optax_lbfgs._methods.online_lbfgs import online_lbfgs
+from optax_lbfgs._methods.progressive_lbfgs import progressive_lbfgs
+from optax_lbfgs._methods.progressive_sgd import progressive_sgd
+from optax_lbfgs._methods.shampoo import shampoo
+from optax_lbfgs._methods.soap import soap
+from optax_lbfgs._methods.sqn import sqn
+from optax_lbfgs._methods.stochastic_lbfgs import scale_by_stochastic_lbfgs, stochastic_lbfgs
+from optax_lbfgs._methods.svrg_lbfgs import svrg_lbfgs
+from optax_lbfgs._methods.whitened_lbfgs import whitened_lbfgs
+from optax_lbfgs._minimize.minimize import minimize
+from optax_lbfgs._minimize.result import Result, Status
+from optax_lbfgs._tree.sharding import state_shardings
 
 __all__ = [
+    "Bounds",
     "Diagnostics",
     "Result",
     "Status",

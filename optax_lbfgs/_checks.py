@@ -112,3 +112,11 @@ def float_dtype(name: str, value: Any) -> np.dtype | None:
     if not is_float:
         raise ValueError(f"{name} must be a floating-point type such as 'bfloat16', got {value!r}.")
     return jax.dtypes.canonicalize_dtype(value)
+
+
+def optional_size(name: str, value: int | None, least: int = 1) -> int | None:
+    """Requires None or a count of examples, and returns it as a Python integer."""
+    if value is None:
+        return None
+    integer(name, value, least, MAX_COUNT)
+    return int(value)

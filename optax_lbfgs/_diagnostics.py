@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_lbfgs._search.transformation import LineSearchState
+from optax_lbfgs._linesearch.descent import LineSearchState
 
 
 class Diagnostics(NamedTuple):

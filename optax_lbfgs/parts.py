@@ -1,8 +1,9 @@
 """The parts of the limited-memory engine, to combine or to add to. See docs/parts.md."""
 
-from optax_lbfgs._engine.call import Call
-from optax_lbfgs._engine.history import Pair
-from optax_lbfgs._engine.interfaces import (
+from optax_lbfgs._lbfgs.averages import HessianProduct, WindowMeans
+from optax_lbfgs._lbfgs.fitted_matrix import FittedMatrix
+from optax_lbfgs._lbfgs.history import Pair
+from optax_lbfgs._lbfgs.interfaces import (
     Estimate,
     InitialMatrix,
     Momentum,
@@ -10,11 +11,8 @@ from optax_lbfgs._engine.interfaces import (
     Point,
     Safeguard,
 )
-from optax_lbfgs._engine.transformation import scale_by_parts
-from optax_lbfgs._parts.averages import HessianProduct, WindowMeans
-from optax_lbfgs._parts.fitted_matrix import FittedMatrix
-from optax_lbfgs._parts.momentum import Average, HeavyBall, Nesterov
-from optax_lbfgs._parts.safeguards import (
+from optax_lbfgs._lbfgs.momentum import Average, HeavyBall, Nesterov
+from optax_lbfgs._lbfgs.safeguards import (
     BoundedCurvature,
     CautiousTest,
     HessianModification,
@@ -22,8 +20,10 @@ from optax_lbfgs._parts.safeguards import (
     PowellDamping,
     RelativeDamping,
 )
-from optax_lbfgs._parts.scalar_matrix import ScalarMatrix
-from optax_lbfgs._parts.sources import ConsecutiveSteps, HighestCurvature, RawGradients, SameBatch
+from optax_lbfgs._lbfgs.scalar_matrix import ScalarMatrix
+from optax_lbfgs._lbfgs.sources import ConsecutiveSteps, HighestCurvature, RawGradients, SameBatch
+from optax_lbfgs._lbfgs.transformation import scale_by_parts
+from optax_lbfgs._tree.call import Call
 
 __all__ = [
     "Average",

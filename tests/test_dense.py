@@ -6,7 +6,7 @@ import pytest
 
 import optax_lbfgs
 from experiments.fits.classical import FUNCTIONS
-from optax_lbfgs._search.dense import RULES, scale_by_dense
+from optax_lbfgs._methods.bfgs import RULES, scale_by_dense
 
 pytestmark = pytest.mark.usefixtures("x64")
 

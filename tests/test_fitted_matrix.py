@@ -12,11 +12,11 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optax_lbfgs
-from optax_lbfgs._engine import matrices
-from optax_lbfgs._engine.history import History
-from optax_lbfgs._engine.memory import Memory
-from optax_lbfgs._parts import fitted_matrix
-from optax_lbfgs._parts.safeguards import CautiousTest
+from optax_lbfgs._kronecker import layers as matrices
+from optax_lbfgs._lbfgs import fitted_matrix
+from optax_lbfgs._lbfgs.history import History
+from optax_lbfgs._lbfgs.memory import Memory
+from optax_lbfgs._lbfgs.safeguards import CautiousTest
 from tests.contract.test_sharding import make_mesh
 from tests.literal import thesis as literal
 from tests.support import all_finite, flat, random_tree

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from optax_lbfgs._engine import algebra
-from optax_lbfgs._engine.history import History
-from optax_lbfgs._engine.memory import Memory
-from optax_lbfgs._parts.safeguards import CautiousTest
-from optax_lbfgs._parts.scalar_matrix import ScalarMatrix
+from optax_lbfgs._lbfgs.history import History
+from optax_lbfgs._lbfgs.memory import Memory
+from optax_lbfgs._lbfgs.safeguards import CautiousTest
+from optax_lbfgs._lbfgs.scalar_matrix import ScalarMatrix
+from optax_lbfgs._tree import algebra
 from tests.literal import thesis as literal
 
 pytestmark = pytest.mark.usefixtures("x64")

@@ -11,8 +11,8 @@ from flax import serialization
 
 import optax_lbfgs
 from optax_lbfgs import Status, newton_cg, progressive_lbfgs, progressive_sgd, svrg_lbfgs
+from optax_lbfgs._methods.newton_cg import conjugate_gradients
 from optax_lbfgs._sampling.finite_sum import FiniteSum, Sample
-from optax_lbfgs._sampling.newton_cg import conjugate_gradients
 from tests import logistic
 from tests.literal import others as literal
 from tests.logistic import DATA, SIZE, START

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import optax_lbfgs
-from optax_lbfgs._preconditioners import roots
+from optax_lbfgs._kronecker import roots
 from tests.literal import whitening as literal
 from tests.support import all_finite
 

@@ -1,1 +1,1 @@
-"""Methods that choose their own samples from a finite sum. `minimize` drives them."""
+"""What the methods that choose their own samples share: a finite sum, and its growth."""

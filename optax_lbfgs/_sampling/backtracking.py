@@ -1,18 +1,15 @@
-"""A backtracking search on one sample, with the lecture's relaxed test of decrease."""
+"""The line search on one sample, where it only backtracks and needs no gradient at a trial."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
-from optax_lbfgs._engine import algebra
-from optax_lbfgs._engine.algebra import Tree
+from optax_lbfgs._linesearch.wolfe import Bracket, Trial, Wolfe
 from optax_lbfgs._sampling.finite_sum import Batch
-
-_ARMIJO = 1e-4
-_MOST_TRIALS = 12
+from optax_lbfgs._tree import algebra
+from optax_lbfgs._tree.algebra import Tree
 
 
 class Found(NamedTuple):
@@ -21,7 +18,7 @@ class Found(NamedTuple):
     params: Tree
     batch: Batch
     trials: jax.Array
-    promised: jax.Array
+    predicted: jax.Array
     failed: jax.Array
 
 
@@ -33,24 +30,22 @@ def backtrack(
     first: jax.Array,
     noise_level: float,
 ) -> Found:
-    """Shortens a step against `direction` until F(w + a p) < F(w) + c a g.p + noise_level.
+    """Shortens a step against `direction` until F(w + a p) <= F(w) + c a g.p + noise_level.
 
-    The next trial is the least point of a parabola, kept within a tenth and a half of the last.
+    That is the lecture's relaxed test of decrease. `first` is the first a.
     """
-    slope = algebra.dot(here.gradient, direction, here.value)
+    search = Wolfe(curvature=None, rise=noise_level)
+    slope = -first * algebra.dot(here.gradient, direction, here.value)
 
-    def attempt(carry: tuple[jax.Array, Found]) -> tuple[jax.Array, Found]:
-        length, found = carry
-        trial = algebra.cast_like(algebra.add_scaled(params, -length, direction), params)
-        there = evaluate(trial)
-        rise, fall = there.value - here.value, length * slope
-        passed = jnp.isfinite(rise) & (rise < noise_level - _ARMIJO * fall)
-        shrink = jnp.clip(jnp.nan_to_num(fall / (2 * (rise + fall))), 0.1, 0.5)
-        kept = optax.tree.where(passed, (trial, there), (params, here))
-        return length * shrink, Found(*kept, found.trials + 1, found.promised, ~passed)  # type: ignore[call-arg]
+    def attempt(carry: tuple[Bracket, Found, jax.Array]) -> tuple[Bracket, Found, jax.Array]:
+        length = carry[0].length
+        point = algebra.moved(params, algebra.scale(-first * length, direction))
+        there, moved = evaluate(point), ~algebra.equal(point, params)
+        trial = Trial(length, there.value, jnp.full_like(slope, jnp.nan))
+        bracket, accepted, failed = search.judge(carry[0], trial, length * slope, moved)
+        point, there = algebra.where(accepted, (point, there), (params, here))
+        return bracket, Found(point, there, bracket.trials, -slope, ~accepted), accepted | failed
 
-    def unfinished(carry: tuple[jax.Array, Found]) -> jax.Array:
-        return carry[1].failed & (carry[1].trials < _MOST_TRIALS) & (slope > 0)
-
-    start = Found(params, here, jnp.int32(0), first * slope, jnp.asarray(True))
-    return jax.lax.while_loop(unfinished, attempt, (first, start))[1]
+    found = Found(params, here, jnp.int32(0), -slope, jnp.asarray(True))
+    start = Bracket.at(here.value, slope), found, ~(slope < 0)
+    return jax.lax.while_loop(lambda carry: ~carry[2], attempt, start)[1]

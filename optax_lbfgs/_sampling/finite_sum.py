@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_lbfgs._engine import algebra
-from optax_lbfgs._engine.algebra import Tree
+from optax_lbfgs._tree import algebra
+from optax_lbfgs._tree.algebra import Tree
 
 _GRADIENTS_AT_ONCE = 32
 _WEIGHTS_PER_SHARER = 2**15  # One more example shares a gradient for every so many weights.

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_lbfgs._engine import algebra
-from optax_lbfgs._engine.algebra import Tree
+from optax_lbfgs import _checks as checks
 from optax_lbfgs._sampling.finite_sum import Batch, FiniteSum, Sample
+from optax_lbfgs._tree import algebra
+from optax_lbfgs._tree.algebra import Tree
 
 TESTS = ("inner_product", "norm")
 _MOST_GROWTH = 5  # In one step: one unlucky variance cannot be taken back.
@@ -59,3 +60,12 @@ class Growth(NamedTuple):
         more = jnp.clip(wanted, size, len(loss)) - size
         extra = loss.evaluate(params, Sample(start + size, more))
         return batch.joined(extra), subset.size + more
+
+
+def checked_growth(test: str, theta: float, variance_size: int, least_growth: float) -> Growth:
+    """A `Growth` with valid settings."""
+    checks.choice("test", test, TESTS)
+    checks.positive("theta", theta)
+    checks.interval("least_growth", least_growth, low=1)
+    checks.integer("variance_size", variance_size, 2, checks.MAX_COUNT)
+    return Growth(test, float(theta), int(variance_size), float(least_growth))

@@ -1,12 +1,13 @@
 """What `minimize` asks of a method that chooses its own samples."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import jax
 
-from optax_lbfgs._engine.algebra import Tree
 from optax_lbfgs._sampling.finite_sum import Batch, FiniteSum
+from optax_lbfgs._tree.algebra import Tree
 
 
 class Step(NamedTuple):
@@ -19,7 +20,7 @@ class Step(NamedTuple):
             the old parameters, and the state must be fit to go on from there.
         value: The batch's loss where it ended, or where it began if that is all it knows.
         accessed: The examples that it evaluated, each as often as it did.
-        promised: With a line search, the fall in the loss that its first trial promised.
+        predicted: With a line search, the decrease that its first trial predicted.
         failed: Whether that search found no step.
     """
 
@@ -28,12 +29,12 @@ class Step(NamedTuple):
     batch: Batch
     value: jax.Array
     accessed: jax.Array
-    promised: jax.Array | float = 0.0
+    predicted: jax.Array | float = 0.0
     failed: jax.Array | bool = False
 
 
 class SamplingMethod(abc.ABC):
-    """A frozen dataclass of settings, to pass to `minimize` as `optimizer`, with `data`."""
+    """A dataclass of settings and a pytree, to pass to `minimize` as `optimizer`, with `data`."""
 
     batch_size: int | None
 
@@ -44,6 +45,18 @@ class SamplingMethod(abc.ABC):
     @abc.abstractmethod
     def step(self, loss: FiniteSum, params: Tree, state: Any, start: jax.Array) -> Step:
         """One step. `start` is the first example that the last batch did not hold."""
+
+    def traced(self, join: Callable[[Tree], Tree], params: Tree, example: Tree) -> "SamplingMethod":
+        """With any functions among its settings as `Program`s. `join` completes the parameters."""
+        return self
+
+    def refreshed(self, loss: FiniteSum, params: Tree, state: Any) -> Any:
+        """The state with all that it keeps of the loss computed again, since that may be another."""
+        return state
+
+    def reaches(self, length: int) -> bool:
+        """Whether its batch can come to be all of so many examples."""
+        return True
 
     def first_size(self, loss: FiniteSum, usual: int) -> int:
         """`batch_size`, or by default the usual size if there are that many examples."""

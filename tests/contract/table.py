@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 import optax_lbfgs
-from optax_lbfgs._preconditioners.transformation import PreconditionerState
+from optax_lbfgs._methods.preconditioned import PreconditionerState
 from tests.support import random_tree
 
 

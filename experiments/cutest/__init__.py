@@ -1,0 +1,1 @@
+"""The CUTEst problems, and the solvers that are compared on them."""

@@ -1,1 +1,0 @@
-"""The limited-memory step that every optimizer shares. It names no part."""

@@ -1,0 +1,1 @@
+"""Which axes form a matrix, and its factors, eigenbases and inverse roots."""

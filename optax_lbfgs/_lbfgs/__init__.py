@@ -1,0 +1,1 @@
+"""The limited-memory step and its parts."""

@@ -1,0 +1,71 @@
+"""A diagonal D with D y close to s, which learns the unit of each variable from the pairs."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optax_lbfgs._lbfgs.history import Pair
+from optax_lbfgs._tree import algebra
+from optax_lbfgs._tree.algebra import Tree
+
+DECAY = 0.97
+# Each log D_i moves this far towards their mean. Where all variables have one scale, as on a
+# grid, D then stays close to a multiple of the identity.
+SHRINKAGE = 0.3
+
+
+class Diagonal(NamedTuple):
+    """Running squares A of s and B of y, and D from sqrt(A / B). Each has an array per leaf."""
+
+    s_squares: list[jax.Array]
+    y_squares: list[jax.Array]
+    entries: list[jax.Array]
+
+    @classmethod
+    def identity(cls, params: Tree) -> "Diagonal":
+        """Before any pair."""
+        real = [algebra.widen(x).real for x in jax.tree.leaves(params)]
+        return cls(algebra.zeros(real), algebra.zeros(real), [x + 1 for x in algebra.zeros(real)])
+
+    @classmethod
+    def guessed(cls, entries: list[jax.Array]) -> "Diagonal":
+        """As if two pairs had shown these entries."""
+        weight = 2 / sum(x.size for x in entries)
+        return cls([weight * d for d in entries], [weight / d for d in entries], entries)
+
+    def times(self, vector: Tree) -> Tree:
+        """D v."""
+        return algebra.map_leaves(lambda x, d: x * d.astype(x.dtype), vector, self.entries)
+
+    def absorb(self, pair: Pair) -> "Diagonal":
+        """Learns from a pair, scaled so that s.y = 1 and y.Dy = s.s/D.
+
+        So every pair teaches as much, whatever its length and the loss's size where it was taken.
+        """
+        like = pair.sy
+        s, y = (
+            [jnp.abs(x) ** 2 for x in jax.tree.leaves(algebra.scale(like**-0.5, tree))]
+            for tree in (pair.s, pair.y)
+        )
+        inverse = [1 / d for d in self.entries]
+        balance = algebra.dot(y, self.entries, like) ** 0.5 / algebra.dot(s, inverse, like) ** 0.5
+        # A variable that did not move, as one held at a bound, has shown nothing of its scale.
+        y = [jnp.where(a > 0, b, 0) for a, b in zip(s, y, strict=True)]
+        a, b = (
+            algebra.add_scaled([DECAY * x for x in old], weight, new)
+            for old, weight, new in ((self.s_squares, balance, s), (self.y_squares, 1 / balance, y))
+        )
+        logs = [(jnp.log(p) - jnp.log(q)) / 2 for p, q in zip(a, b, strict=True)]
+        known = [jnp.isfinite(x) for x in logs]
+        count = algebra.total([k.astype(like.dtype) for k in known], like)
+        mean = algebra.total(list(map(jnp.where, known, logs, [0] * len(logs))), like) / count
+
+        def entry(log: jax.Array, is_known: jax.Array) -> jax.Array:
+            centre = jnp.nan_to_num(mean).astype(log.dtype)
+            log = jnp.where(is_known, log, centre)
+            return jnp.exp(log - jnp.clip(log - centre, -SHRINKAGE, SHRINKAGE))
+
+        new = Diagonal(a, b, list(map(entry, logs, known)))
+        is_sound = (balance > 0) & (balance < jnp.inf)
+        return jax.tree.map(lambda x, old: jnp.where(is_sound & jnp.isfinite(x), x, old), new, self)

@@ -1,0 +1,168 @@
+"""Joins the parts into an Optax transformation.
+
+gradient, params -> pair source -> safeguard -> history
+gradient -> momentum -> two-loop recursion around H0 -> direction
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike, DTypeLike
+
+from optax_lbfgs import _checks as checks
+from optax_lbfgs._guard import Skips
+from optax_lbfgs._lbfgs.history import History
+from optax_lbfgs._lbfgs.interfaces import InitialMatrix, Momentum, PairSource, Point, Safeguard
+from optax_lbfgs._lbfgs.memory import Memory, PairReport
+from optax_lbfgs._tree import algebra, stacks
+from optax_lbfgs._tree.algebra import Tree
+from optax_lbfgs._tree.call import Call, trainable
+from optax_lbfgs._tree.sharding import refuse_split_leaves
+
+
+class Method(NamedTuple):
+    """One limited-memory method. A `momentum` of None keeps no buffer."""
+
+    source: PairSource
+    safeguard: Safeguard
+    matrix: InitialMatrix
+    momentum: Momentum | None = None
+    max_consecutive_skips: ArrayLike = 10
+
+
+class QuasiNewtonState(NamedTuple):
+    """The state of every limited-memory transformation; docs/checkpoints.md has the layout."""
+
+    memory: Memory
+    source: Any
+    smoothed: Tree
+    started: jax.Array
+    skips: Skips
+
+    def forget_if(self, flag: jax.Array) -> "QuasiNewtonState":
+        """If `flag` is set: H becomes the identity, and the next step forms no pair."""
+        return self._replace(memory=self.memory.forget_if(flag), started=self.started & ~flag)
+
+    def pair_report(self) -> PairReport:
+        """What has become of the pairs."""
+        return self.memory.pair_report()
+
+
+def scale_by_parts(
+    source: PairSource,
+    safeguard: Safeguard,
+    matrix: InitialMatrix,
+    *,
+    history_size: int = 10,
+    momentum: Momentum | None = None,
+    max_consecutive_skips: int = 10,
+    history_dtype: DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """A limited-memory method made of these parts. It returns +H g: chain a learning rate.
+
+    Args:
+        source: Where pairs come from.
+        safeguard: What guards the history.
+        matrix: The initial matrix.
+        history_size: The pairs kept, from 1 to 1,000.
+        momentum: `Average(...)` ahead of H, `HeavyBall(...)` behind it, or None.
+        max_consecutive_skips: As in `stochastic_lbfgs`.
+        history_dtype: As in `stochastic_lbfgs`.
+    """
+    method = Method(source, safeguard, matrix, momentum, max_consecutive_skips)
+    return scale_by_method(method, history_size, history_dtype)
+
+
+def scale_by_method(
+    method: Method,
+    history_size: int | Callable[[Tree], int],
+    history_dtype: DTypeLike | None = None,
+    size_name: str = "history_size",
+) -> optax.GradientTransformationExtraArgs:
+    """`scale_by_parts`, whose errors call the history's size by `size_name`.
+
+    That size may be a function of the parameters. Then `update` takes a state of any size.
+    """
+    needs = {"source": "observe", "safeguard": "review", "matrix": "absorb", "momentum": "apply"}
+    for (name, needed), part in zip(needs.items(), method, strict=False):
+        if part is None and name == "momentum":
+            continue
+        if not (isinstance(part, tuple) and hasattr(part, needed)):
+            raise ValueError(f"{name} must be a NamedTuple with a method {needed}, got {part!r}.")
+        if hasattr(part, "check"):
+            part.check()
+    if not callable(history_size):
+        checks.integer(size_name, history_size, 1, checks.MAX_HISTORY_SIZE)
+    checks.skip_limit(method.max_consecutive_skips)
+    dtype = checks.float_dtype("history_dtype", history_dtype)
+
+    def init(params: Tree) -> QuasiNewtonState:
+        params = trainable(params)
+        size = checks.static(
+            size_name, history_size(params) if callable(history_size) else history_size
+        )
+        has_momentum = method.momentum is not None
+        return QuasiNewtonState(
+            memory=Memory.empty(params, History.empty(params, size, dtype), method.matrix),
+            source=method.source.init(params),
+            smoothed=algebra.zeros(jax.tree.map(algebra.widen, params)) if has_momentum else None,
+            started=jnp.zeros((), bool),
+            skips=Skips.none(),
+        )
+
+    def update(
+        updates: Tree, state: QuasiNewtonState, params: Tree = None, **extra_args: Any
+    ) -> tuple[Tree, QuasiNewtonState]:
+        call = Call(updates, params, extra_args)
+        if not callable(history_size):
+            checks.same_size(size_name, history_size, len(state.memory.history.sy))
+        stacks.check_fit(state.memory.history.pairs, call.params, dtype)
+        if method.matrix.gathers:
+            refuse_split_leaves(call.params, state.started)
+        measured = method.source.measure(state.source, call)
+        direction, state = _step(method, state, call.params, call.updates, measured)
+        return call.restore(direction, updates), state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def descend(
+    direction: optax.GradientTransformationExtraArgs, learning_rate: optax.ScalarOrSchedule
+) -> optax.GradientTransformationExtraArgs:
+    """A step of `learning_rate` against the direction."""
+    checks.learning_rate(learning_rate)
+    return optax.chain(direction, optax.scale_by_learning_rate(learning_rate))
+
+
+@jax.jit  # Without it, each call outside `jit` would compile the loops anew.
+def _step(
+    method: Method, state: QuasiNewtonState, params: Tree, updates: Tree, measured: Tree
+) -> tuple[Tree, QuasiNewtonState]:
+    like = state.memory.last_curvature
+    usable = jnp.isfinite(algebra.dot(updates, updates, like))
+    point = Point(params, measured, usable, first=usable & ~state.started)
+
+    def learn(carry: tuple[Memory, jax.Array]) -> tuple[Memory, jax.Array]:
+        s, y = method.source.pair(source, point)
+        memory = carry[0].offer(s, y, method.safeguard, method.matrix, method.source.same_loss)
+        return memory, ~carry[1]
+
+    # `taken` equals `ready`. Passing through the loop makes XLA finish reading the source's
+    # buffers before `advance` overwrites them, where it would otherwise copy them.
+    source, ready = method.source.observe(state.source, point)
+    memory, taken = algebra.when(ready, learn, (state.memory, jnp.zeros_like(ready)))
+    source = method.source.advance(source, point, taken)
+
+    def multiply(vector: Tree) -> Tree:
+        return memory.multiply(vector, method.matrix)
+
+    if method.momentum is None:
+        direction, smoothed = multiply(updates), None
+    else:
+        direction, smoothed = method.momentum.apply(state.smoothed, updates, multiply, point)
+    skips = state.skips.after(usable, method.max_consecutive_skips)
+    state = QuasiNewtonState(memory, source, smoothed, state.started | usable, skips)
+    return skips.mask(direction), state

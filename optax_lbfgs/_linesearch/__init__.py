@@ -1,0 +1,1 @@
+"""The line search, its projected path, and an adapter for those of optax."""

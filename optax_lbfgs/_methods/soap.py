@@ -1,0 +1,117 @@
+"""SOAP: Adam in the eigenbases of Shampoo's factors (Vyas et al., arXiv 2409.11321)."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from optax_lbfgs import _checks as checks
+from optax_lbfgs._kronecker import factors as kronecker
+from optax_lbfgs._kronecker.factors import Axes, Factor
+from optax_lbfgs._lbfgs.transformation import descend
+from optax_lbfgs._methods.preconditioned import Leaf, Tick, check_moments, scale_by_rule
+from optax_lbfgs._tree import algebra
+from optax_lbfgs._tree.sharding import as_leaf, whole
+
+
+def soap(
+    learning_rate: optax.ScalarOrSchedule,
+    *,
+    update_frequency: int = 10,
+    b1: ArrayLike = 0.95,
+    b2: ArrayLike = 0.95,
+    eps: ArrayLike = 1e-8,
+    weight_decay: ArrayLike = 0.0,
+    max_preconditioner_dim: int = 1024,
+    max_consecutive_skips: int = 10,
+) -> optax.GradientTransformationExtraArgs:
+    """SOAP (Vyas et al.): Adam in the eigenbases of Shampoo's factors.
+
+    The learning rate is on Adam's scale. As in the authors' code, the first step only finds
+    the bases and moves nothing, and vectors get plain Adam.
+
+    Args:
+        learning_rate: A number or a schedule.
+        update_frequency: The steps between two turns of the bases.
+        b1: The decay of the gradient's mean.
+        b2: The decay of the variance, and of the factors.
+        eps: What is added to the root of the variance, before its bias correction.
+        weight_decay: Decoupled, as in `optax.adamw`.
+        max_preconditioner_dim: Longer axes stay unrotated. At most 16,384.
+        max_consecutive_skips: As in `stochastic_lbfgs`.
+    """
+    check_moments(b1, b2, eps, update_frequency, max_preconditioner_dim)
+    rule = Soap(b1, b2, eps, update_frequency, max_preconditioner_dim)
+    return descend(scale_by_rule(rule, weight_decay, max_consecutive_skips), learning_rate)
+
+
+class Soap(NamedTuple):
+    """Both moments live in the rotated space. The first step only finds the bases."""
+
+    b1: ArrayLike
+    b2: ArrayLike
+    eps: ArrayLike
+    update_frequency: int
+    max_preconditioner_dim: int
+
+    @property
+    def name(self) -> str:
+        return "soap"
+
+    def factors(self, leaf: jax.Array) -> Axes:
+        longest = checks.static("max_preconditioner_dim", self.max_preconditioner_dim)
+        is_vector = sum(size > 1 for size in leaf.shape) < 2
+        return kronecker.identity(leaf, 0 if is_vector else longest)
+
+    def step(
+        self, leaves: list[Leaf], gradients: list[jax.Array], tick: Tick
+    ) -> tuple[list[jax.Array], list[Leaf]]:
+        first = tick.usable & (tick.steps == 1)
+        moving = Tick(tick.steps - 1, tick.usable & ~first)
+        steps = [self._adam(*row, moving, tick) for row in zip(leaves, gradients, strict=True)]
+        directions, leaves = map(list, zip(*steps, strict=True))
+
+        def find_bases(factors: list[Axes]) -> list[Axes]:
+            return [
+                kronecker.rebase(f, lambda x: kronecker.eigenvectors(x)[:, ::-1]) for f in factors
+            ]
+
+        found = algebra.when(first, find_bases, [leaf.factors for leaf in leaves])
+        leaves = [leaf._replace(factors=f) for leaf, f in zip(leaves, found, strict=True)]
+        due = moving.every(self.update_frequency)
+        return directions, algebra.when(due, lambda leaves: list(map(_turn, leaves)), leaves)
+
+    @jax.jit  # Leaves of one shape are traced once.
+    def _adam(self, leaf: Leaf, g: jax.Array, moving: Tick, tick: Tick) -> tuple[jax.Array, Leaf]:
+        z = as_leaf(kronecker.rotate(leaf.factors, whole(g)), g)
+        b1, b2 = moving.decay(self.b1, g), moving.decay(self.b2, g)
+        mean = algebra.blend(b1, leaf.mean, z)
+        variance = algebra.blend(b2, leaf.variance, jnp.abs(z) ** 2)
+
+        t = moving.steps.astype(b1.dtype)
+        correction = jnp.where(moving.usable, jnp.sqrt(1 - b2**t) / (1 - b1**t), 0)
+        scales = correction / (jnp.sqrt(variance) + algebra.setting(self.eps, b1))
+        direction = kronecker.unrotate(leaf.factors, whole(scales.astype(g.dtype) * mean))
+
+        # Only now: a gradient never shapes the basis that rotates it.
+        b2 = tick.decay(self.b2, g)
+        factors = kronecker.accumulate(leaf.factors, algebra.scale(jnp.sqrt(1 - b2), whole(g)), b2)
+        return as_leaf(direction, g), Leaf(mean, variance, factors)
+
+
+@jax.jit
+def _turn(leaf: Leaf) -> Leaf:
+    """One step of orthogonal iteration per axis, with the largest eigenvalue first."""
+    if not any(leaf.factors):
+        return leaf
+    variance, factors = whole(leaf.variance), list(leaf.factors)
+    for axis, factor in enumerate(factors):
+        if factor is not None:
+            image = algebra.matmul(factor.gram, factor.basis)
+            order = jnp.argsort(-jnp.sum(jnp.real(factor.basis.conj() * image), 0))
+            variance = jnp.take(variance, order, axis, mode="clip")
+            factors[axis] = Factor(factor.gram, jnp.linalg.qr(image[:, order])[0])
+    mean = kronecker.rotate(factors, kronecker.unrotate(leaf.factors, whole(leaf.mean)))
+    return Leaf(as_leaf(mean, leaf.mean), as_leaf(variance, leaf.variance), tuple(factors))

@@ -1,0 +1,377 @@
+"""The one loop of every solve.
+
+Under `jit` or `vmap` it is compiled whole. Otherwise Python runs its outer level, in compiled
+segments of under a second: so Ctrl-C works, and a probe is compiled only if one is needed.
+"""
+
+import contextlib
+import enum
+import functools
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_lbfgs._checks import MAX_COUNT
+from optax_lbfgs._minimize.objective import Objective
+from optax_lbfgs._minimize.probe import Phase, Probe
+from optax_lbfgs._minimize.result import Result, Status
+from optax_lbfgs._minimize.solver import Candidate, Solver, SolveState
+from optax_lbfgs._minimize.stopping import Limits, Stopping
+from optax_lbfgs._minimize.watcher import Watcher
+from optax_lbfgs._tree import algebra
+from optax_lbfgs._tree.algebra import Tree
+from optax_lbfgs._tree.program import compiled, is_traced
+
+_LONGEST_HISTORY = 1_000_000
+_SEGMENT_SECONDS = 0.5
+
+
+class Problem(NamedTuple):
+    """All that stays the same throughout a call."""
+
+    objective: Objective
+    solver: Solver
+    limits: Limits
+
+
+class Task(enum.IntEnum):
+    """What the loop does next."""
+
+    STEP = 0
+    REPORT = 1
+    PROBE = 2
+    END = 3
+
+
+class Run(NamedTuple):
+    """The loop's carry.
+
+    Attributes:
+        work: What the solver keeps of a step that is under way.
+        refresh: Whether the next turn only evaluates the loss at `state.params`.
+        is_between: Whether no step is under way.
+        is_done: Whether the solver has stalled, or with a sampler met a tolerance.
+        began: The steps before this call.
+        reported: The step of the last report.
+    """
+
+    state: SolveState
+    work: Any
+    status: jax.Array
+    task: jax.Array
+    refresh: jax.Array
+    is_between: jax.Array
+    is_done: jax.Array
+    began: jax.Array
+    reported: jax.Array
+    history: Any
+
+
+def solve(problem: Problem, params: Tree, state: SolveState | None, watcher: Watcher) -> Result:
+    """Takes up to `max_steps` steps from `params`, with what `state` has learned."""
+    length = min(int(problem.limits.max_steps), _LONGEST_HISTORY) + 1
+    # Outside `jit`, calls with other budgets can share their compiled segments.
+    room = length if is_traced((problem, params, state)) else 1 << max(length.bit_length(), 12)
+    run = _begin(problem, params, state, room)
+    if is_traced(run.task):
+        run = _run_traced(problem, run, watcher)
+    else:
+        with contextlib.closing(watcher):
+            run = _run(problem, run, watcher)
+    result = _finish(problem, run, length)
+    if not is_traced(result.status) and result.status == Status.NOT_A_MEAN.value:
+        raise ValueError(Status.NOT_A_MEAN.message)
+    return result
+
+
+def _run(problem: Problem, run: Run, watcher: Watcher) -> Run:
+    def has(run: Run, task: Task) -> Any:
+        return run.task == task.value if is_traced(run.task) else int(run.task) == task
+
+    def report(run: Run) -> Run:
+        watcher.report(has(run, Task.REPORT), run.began, run.state)
+        return _reported(problem, run)
+
+    def probe(run: Run) -> Run:
+        probe = _repeat(functools.partial(_probe, problem, run), _first_probe(problem, run))
+        return _judged(problem, run, probe)
+
+    def show(run: Run) -> None:
+        if watcher.length is not None:
+            watcher.show(int(run.state.steps) - int(run.began), run.state.here.loss)
+
+    def round_(run: Run) -> Run:
+        run = _repeat(functools.partial(_steps, problem), run, show)
+        if problem.limits.callback_every is not None:
+            run = algebra.when(has(run, Task.REPORT), report, run)
+        if problem.objective.draw is None:
+            run = algebra.when(has(run, Task.PROBE), probe, run)
+        return run
+
+    if is_traced(run.task):
+        run = jax.lax.while_loop(lambda run: run.task != Task.END.value, round_, run)
+        if watcher.length is not None:
+            jax.debug.callback(
+                lambda *x: (watcher.show(*x), watcher.close()),
+                run.state.steps - run.began,
+                run.state.here.loss,
+            )
+        return run
+    while not has(run, Task.END):
+        run = round_(run)
+    return run
+
+
+_run_traced = compiled(_run)
+
+
+def _repeat(segment: Callable[..., Any], carry: Any, show: Callable[[Any], None] = id) -> Any:  # type: ignore[assignment]
+    """Calls `segment(carry, turns)` until it says that it has no more to do."""
+    if is_traced(carry):
+        return segment(carry, np.int32(MAX_COUNT))[0]
+    turns, more = 2, True
+    while more:
+        began = time.perf_counter()
+        carry, more = jax.block_until_ready(segment(carry, np.int32(turns)))
+        ratio = _SEGMENT_SECONDS / (time.perf_counter() - began)
+        turns = int(np.clip(turns * min(ratio, 30), 1, MAX_COUNT))
+        show(carry)
+    return carry
+
+
+def first_state(problem: Problem, params: Tree) -> SolveState:
+    """The state before the first evaluation."""
+    objective, solver, limits = problem
+    here = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), objective.evaluate.shapes)
+    here, zero = here._replace(gradient=algebra.zeros(params)), jnp.zeros((), jnp.int32)
+    state = SolveState(
+        params=params,
+        here=here,
+        optimizer=solver.init(objective, params, limits),
+        batch=objective.draw and objective.draw(zero, params),
+        best=None,
+        samples=zero + 1,
+        held=zero,
+        steps=zero,
+        evaluations=zero,
+        stopping=Stopping.none(here.loss),
+    ).unevaluated()
+    if objective.validate or not (solver.is_monotone or objective.draw):
+        state = state._replace(best=Candidate(params, state.here.loss, here.extras))
+    return algebra.strong(state)
+
+
+@compiled
+def _begin(problem: Problem, params: Tree, state: SolveState | None, room: int) -> Run:
+    objective, solver, _ = problem
+    params = objective.box.clip(params)
+    if state is None:
+        state = first_state(problem, params)
+    else:
+        state = _fitted(state, jax.eval_shape(lambda: first_state(problem, params)))
+        goes_on = algebra.equal(params, state.params)
+        if state.best is not None:
+            goes_on |= algebra.equal(params, state.best.params)
+        goes_on &= algebra.equal(objective.box.clip(state.params), state.params)
+        best = state.best and state.best._replace(value=state.unevaluated().here.loss)
+        moved = state.unevaluated()._replace(params=params, best=best)
+        state = algebra.where(goes_on, state, moved)
+        if objective.validate is not None and state.best is not None:
+            score = objective.validate(state.best.params).astype(state.here.loss.dtype)
+            is_inside = algebra.equal(objective.box.clip(state.best.params), state.best.params)
+            score = jnp.where(jnp.isnan(state.best.value) | ~is_inside, jnp.nan, score)
+            state = state._replace(best=state.best._replace(value=score))
+    status = _code(~objective.is_mean(state.params, state.batch), Status.NOT_A_MEAN)
+    status = _code(~objective.box.is_valid(), Status.BAD_BOUNDS, status)
+    history, yes = jnp.full(room, jnp.nan, state.here.loss.dtype), jnp.asarray(True)
+    work = solver.idle(objective, state)
+    run = Run(state, work, status, status, yes, yes, ~yes, state.steps, state.steps, history)
+    return _planned(problem, run)
+
+
+def _fitted(state: SolveState, fresh: SolveState) -> SolveState:
+    """A stored state, with the extras and the types of this solve's."""
+
+    def blank(tree: Tree) -> Tree:
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), tree)
+
+    def layout(state: SolveState) -> Any:
+        return jax.tree.structure(state.optimizer), state.batch is None
+
+    if layout(state) != layout(fresh):
+        raise ValueError(
+            "state was made by another optimizer, or with sample in place of data. To change "
+            "those, pass the last result's params and no state."
+        )
+    state = state._replace(here=state.here._replace(extras=blank(fresh.here.extras)))
+    if not (state.best and fresh.best) or _shapes(state.best) != _shapes(fresh.best):
+        best = fresh.best and Candidate(state.params, jnp.nan, state.here.extras)
+        state = state._replace(best=best)
+    return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), state, fresh)
+
+
+def _shapes(tree: Tree) -> Tree:
+    return jax.tree.map(jnp.shape, tree)
+
+
+def _planned(problem: Problem, run: Run) -> Run:
+    """With its next task."""
+    limits, steps = problem.limits, run.state.steps
+    has_budget = (steps - run.began < limits.max_steps) & _has_passes(problem, run.state)
+    is_running = run.status == Status.RUNNING.value
+    is_busy = is_running & (run.refresh | ~run.is_between)
+    task = jnp.where(
+        run.is_done & (problem.objective.draw is None), Task.PROBE.value, Task.STEP.value
+    )
+    task = jnp.where(is_running & has_budget, task, Task.END.value)
+    if limits.callback_every is not None:
+        is_due = (steps % limits.callback_every == 0) & (steps > run.reported)
+        task = jnp.where(is_due, Task.REPORT.value, task)
+    return run._replace(task=jnp.where(is_busy, Task.STEP.value, task).astype(jnp.int32))
+
+
+def _has_passes(problem: Problem, state: SolveState) -> jax.Array:
+    if problem.limits.max_passes is None:
+        return jnp.asarray(True)
+    passes = problem.solver.passes(state).astype(state.here.loss.dtype)
+    return passes < algebra.setting(problem.limits.max_passes, passes)
+
+
+@compiled
+def _steps(problem: Problem, run: Run, turns: jax.Array) -> tuple[Run, jax.Array]:
+    def is_active(run: Run) -> jax.Array:
+        return run.task == Task.STEP.value
+
+    def body(carry: tuple[Run, jax.Array]) -> tuple[Run, jax.Array]:
+        old, history = carry[0]._replace(history=None), carry[0].history
+        # Under `vmap`, a loop copies its whole carry at each turn, so the history stays outside.
+        new = algebra.when(is_active(old), functools.partial(_turn, problem), old)
+        is_news = is_active(old) & (old.refresh | (new.state.steps > old.state.steps))
+        place = jnp.where(is_news, new.state.steps - new.began, len(history))
+        history = history.at[place].set(new.state.here.loss, mode="drop")
+        return new._replace(history=history), carry[1] - 1
+
+    run, _ = jax.lax.while_loop(
+        lambda carry: algebra.in_any_lane(is_active(carry[0])) & (carry[1] > 0), body, (run, turns)
+    )
+    return run, is_active(run)
+
+
+def _turn(problem: Problem, run: Run) -> Run:
+    """One call of the solver, and what follows from it."""
+    (objective, solver, limits), old, refresh = problem, run.state, run.refresh
+    if objective.draw is not None and solver.is_monotone:
+        is_spent = (old.held >= limits.steps_per_sample) | (run.is_done & (old.held > 0))
+        is_due = is_spent & run.is_between & ~refresh
+        old, refresh = old.redrawn_if(is_due, objective), refresh | is_due
+    turn = solver.step(objective, limits, old, run.work, refresh)
+    state, here = turn.state, turn.state.here
+
+    # Only if the loss and gradient are the very ones that it stored does the solver go on as it was.
+    is_new = refresh & turn.is_whole & ~algebra.equal(here[:2], old.here[:2])
+    renewed = state._replace(
+        optimizer=solver.on_new_loss(state.optimizer),
+        evaluations=state.evaluations + 1,
+        stopping=Stopping.none(here.loss),
+    )
+    if state.best is not None and objective.validate is None:
+        renewed = renewed._replace(best=Candidate(state.params, here.loss, here.extras))
+    state = algebra.where(is_new, renewed, state)
+
+    projected = objective.box.project(here.gradient, state.params)
+    gradient = algebra.largest(projected, here.loss)
+    leverage = algebra.largest(jax.tree.map(jnp.multiply, projected, state.params), here.loss)
+    stopping = state.stopping.after(limits, old.here.loss, here.loss, turn.predicted, turn.failed)
+    stopping = algebra.where(turn.ended, stopping, state.stopping).at(here.loss, gradient, leverage)
+    stopping = algebra.where(jnp.asarray(turn.is_whole), stopping, state.stopping)
+    is_met = stopping.is_met(limits, gradient) & turn.is_whole
+    status = _code(turn.diverged & turn.ended, Status.NOT_FINITE)
+    if objective.draw is None:
+        status = _code(is_met, Status.CONVERGED, status)
+        status = _code(
+            ~jnp.isfinite(here.loss + gradient) & turn.is_whole, Status.NOT_FINITE, status
+        )
+    ended = turn.ended.astype(jnp.int32)
+    run = run._replace(
+        state=state._replace(steps=state.steps + ended, held=state.held + ended, stopping=stopping),
+        work=turn.work,
+        status=status,
+        refresh=jnp.zeros_like(refresh),
+        is_between=turn.ended | refresh,
+        is_done=stopping.has_stalled() | is_met,
+    )
+    return _planned(problem, run)
+
+
+@compiled
+def _reported(problem: Problem, run: Run) -> Run:
+    return _planned(problem, run._replace(reported=run.state.steps))
+
+
+@compiled
+def _first_probe(problem: Problem, run: Run) -> Probe:
+    state = run.state
+    return Probe.at(state.params, state.here, problem.limits.seed + state.steps)
+
+
+@compiled
+def _probe(problem: Problem, run: Run, probe: Probe, turns: jax.Array) -> tuple[Probe, jax.Array]:
+    def is_active(probe: Probe) -> jax.Array:
+        spent = run.state._replace(evaluations=run.state.evaluations + probe.evaluations)
+        return (run.task == Task.PROBE.value) & probe.is_running() & _has_passes(problem, spent)
+
+    probe, _ = jax.lax.while_loop(
+        lambda carry: is_active(carry[0]) & (carry[1] > 0),
+        lambda carry: (carry[0].advance(problem.objective), carry[1] - 1),
+        (probe, turns),
+    )
+    return probe, is_active(probe)
+
+
+@compiled
+def _judged(problem: Problem, run: Run, probe: Probe) -> Run:
+    """Acts on the probe's verdict. It has none if the budget ran out first."""
+    objective, solver, _ = problem
+    state = run.state._replace(evaluations=run.state.evaluations + probe.evaluations)
+    gradient = objective.box.project(probe.origin.gradient, state.params)
+    is_minimum = probe.phase == Phase.MINIMUM.value
+    status = _code(is_minimum, Status.ROUNDING_FLOOR)
+    is_flat = algebra.largest(gradient, state.here.loss) == 0
+    status = _code(is_minimum & is_flat, Status.CONVERGED, status)
+    run = run._replace(state=state, status=status)
+
+    if solver.is_monotone:
+        moved = state.unevaluated()._replace(
+            params=probe.lower_point(),
+            optimizer=solver.restarted(state.optimizer),
+            steps=state.steps + 1,
+            stopping=Stopping.none(state.here.loss),
+        )
+        new = run._replace(state=moved, refresh=jnp.ones_like(run.refresh))
+        run = algebra.where(probe.phase == Phase.LOWER.value, new, run)
+        status = _code(probe.phase == Phase.UNPROVEN.value, Status.SEARCH_FAILED, status)
+        return _planned(problem, run._replace(status=status))
+    # The next probe waits for as many steps again.
+    patient = state._replace(stopping=state.stopping._replace(stalls=-1 - state.steps))
+    new = run._replace(state=patient, is_done=jnp.zeros_like(run.is_done))
+    return _planned(problem, algebra.where(is_minimum | probe.is_running(), run, new))
+
+
+@compiled
+def _finish(problem: Problem, run: Run, length: int) -> Result:
+    (objective, solver, _), state = problem, run.state
+    params, value, aux = state.candidate(objective)
+    status = _code(run.status == Status.RUNNING.value, Status.MAX_STEPS, run.status)
+    status = _code(~objective.is_mean(state.params, state.batch), Status.NOT_A_MEAN, status)
+    active = objective.box.active(params) if objective.box else None
+    passes, history = solver.passes(state), run.history[:length]
+    return Result(params, value, aux, status, state.steps, passes, history, state, active)
+
+
+def _code(flag: jax.Array, status: Status, otherwise: Any = Status.RUNNING.value) -> jax.Array:
+    """`status` if `flag` is set."""
+    return jnp.where(flag, status.value, otherwise).astype(jnp.int32)

@@ -1,1 +1,0 @@
-"""The named optimizers. Each one checks its settings and picks parts."""

@@ -1,1 +1,0 @@
-"""The three choices that tell one limited-memory method from another."""

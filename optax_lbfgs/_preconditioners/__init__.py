@@ -1,1 +1,0 @@
-"""Kronecker preconditioners that are made of gradients: the whitening, Shampoo and SOAP."""

@@ -1,1 +1,0 @@
-"""Line-search methods: optax's searches made safe, and the dense directions."""

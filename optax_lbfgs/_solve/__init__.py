@@ -1,1 +1,0 @@
-"""`minimize`: the whole loop around a line-search optimizer."""

@@ -1,0 +1,1 @@
+"""Algebra, stacking and sharding on pytrees. It knows no optimizer."""

@@ -1,0 +1,39 @@
+"""A loss at one point."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import jax
+import optax
+
+from optax_lbfgs._tree import algebra
+from optax_lbfgs._tree.algebra import Tree
+
+
+class Evaluation(NamedTuple):
+    """A loss, its gradient conjugated as updates are, and its extras (None if it has none)."""
+
+    loss: jax.Array
+    gradient: Tree
+    extras: Tree = None
+
+
+Evaluate: TypeAlias = Callable[[Tree], Evaluation]
+
+
+def evaluation_of(loss: Callable[[Tree], tuple[jax.Array, Tree]], params: Tree) -> Evaluation:
+    """Differentiates a function that returns a loss and its extras."""
+    (value, extras), gradient = jax.value_and_grad(loss, has_aux=True)(params)
+    return Evaluation(value.astype(algebra.scalar_dtype(params)), optax.tree.conj(gradient), extras)
+
+
+def as_loss(evaluate: Evaluate) -> Callable[[Tree], jax.Array]:
+    """The loss alone, for optax to differentiate. Its gradient costs no second evaluation."""
+
+    def with_slope(primals: tuple[Tree], tangents: tuple[Tree]) -> tuple[jax.Array, jax.Array]:
+        value, gradient, _ = evaluate(*primals)
+        return value, algebra.dot(tangents[0], gradient, value)
+
+    loss = jax.custom_jvp(lambda params: evaluate(params).loss)
+    loss.defjvp(with_slope)
+    return lambda params: loss(params)
