@@ -17,6 +17,7 @@ COMMANDS = {
     "race": "race line-search optimizers on PINNs and fits",
     "redrawn-race": "race minimize against SOAP and Adam on redrawn points",
     "minibatch-race": "race mini-batch optimizers to tuned Adam's loss",
+    "cutest": "compare minimize with its peers on the CUTEst problems",
     "classical": "time lbfgs on classical test functions",
     "benchmark": "time one optimizer step",
     "startup": "time imports and short runs in new processes",

@@ -1,5 +1,6 @@
 """The CUTEst problems (Gould, Orban and Toint), as the sif2jax package ports them."""
 
+import functools
 import importlib
 import importlib.util
 import re
@@ -37,6 +38,10 @@ class Problem(NamedTuple):
     loss: Callable[[Any], jax.Array]
     start: np.ndarray
     bounds: tuple[np.ndarray, np.ndarray] | None
+
+    def compiled(self) -> Callable[[np.ndarray], tuple[jax.Array, jax.Array]]:
+        """The loss and its gradient."""
+        return _compiled(self.loss)
 
     def rescaled(self) -> "Problem":
         """With each variable in a random unit from 0.01 to 100."""
@@ -79,9 +84,16 @@ def _convert(source: Any, kind: str, half: str) -> Problem:
     return Problem(source.name, half, lambda x: source.objective(x, source.args), start, bounds)
 
 
+@functools.lru_cache(maxsize=1)
+def _compiled(loss: Callable[[Any], jax.Array]) -> Any:
+    return jax.jit(jax.value_and_grad(loss))
+
+
 def _gradient_seconds(problem: Problem) -> float:
-    gradient = jax.jit(jax.grad(problem.loss))
-    return min(timeit.repeat(lambda: gradient(problem.start).block_until_ready(), number=1))
+    both = problem.compiled()
+    return min(
+        timeit.repeat(lambda: jax.block_until_ready(both(problem.start)), number=1, repeat=20)
+    )
 
 
 def _sources(kind: str) -> Sequence[Any]:

@@ -45,18 +45,20 @@ class Diagonal(NamedTuple):
         """
         like = pair.sy
         s, y = (
-            [jnp.abs(x) ** 2 for x in jax.tree.leaves(algebra.scale(like**-0.5, tree))]
+            [jnp.abs(x) ** 2 for x in jax.tree.leaves(algebra.scale(jax.lax.rsqrt(like), tree))]
             for tree in (pair.s, pair.y)
         )
         inverse = [1 / d for d in self.entries]
-        balance = algebra.dot(y, self.entries, like) ** 0.5 / algebra.dot(s, inverse, like) ** 0.5
+        balance = jnp.sqrt(algebra.dot(y, self.entries, like)) / jnp.sqrt(
+            algebra.dot(s, inverse, like)
+        )
         # A variable that did not move, as one held at a bound, has shown nothing of its scale.
         y = [jnp.where(a > 0, b, 0) for a, b in zip(s, y, strict=True)]
         a, b = (
             algebra.add_scaled([DECAY * x for x in old], weight, new)
             for old, weight, new in ((self.s_squares, balance, s), (self.y_squares, 1 / balance, y))
         )
-        logs = [(jnp.log(p) - jnp.log(q)) / 2 for p, q in zip(a, b, strict=True)]
+        logs = [jnp.log(jnp.sqrt(p) / jnp.sqrt(q)) for p, q in zip(a, b, strict=True)]
         known = [jnp.isfinite(x) for x in logs]
         count = algebra.total([k.astype(like.dtype) for k in known], like)
         mean = algebra.total(list(map(jnp.where, known, logs, [0] * len(logs))), like) / count

@@ -89,7 +89,7 @@ class FittedMatrix(NamedTuple):
 
     def absorb(self, state: FittedState, pair: Pair, slot: jax.Array, yy: jax.Array) -> FittedState:
         if isinstance(state.blocks, Diagonal):
-            diagonal, y = state.blocks.absorb(pair), algebra.scale(pair.sy**-0.5, pair.y)
+            diagonal, y = state.blocks.absorb(pair), algebra.scale(jax.lax.rsqrt(pair.sy), pair.y)
             return state._replace(
                 scale=1 / algebra.dot(y, diagonal.times(y), pair.sy), blocks=diagonal
             )

@@ -122,3 +122,40 @@ class History(NamedTuple):
         r, yr = initial(vector, yv, a)
         b = rho * jax.lax.fori_loop(*bounds, oldest_first, yr)
         return algebra.add_rows(r, a - b, self.pairs, first=0)
+
+
+class OrderedHistory(History):
+    """For a few variables: the slots are in order of age, and no product is cached.
+
+    So nothing is indexed by an array, which under `vmap` would be a gather or a scatter.
+    """
+
+    def push(self, pair: Pair, sy: jax.Array) -> "OrderedHistory":
+        def write(rows: jax.Array, s: jax.Array, y: jax.Array) -> jax.Array:
+            return jnp.concatenate([rows[2:], jnp.stack([s, y]).astype(rows.dtype)])
+
+        pairs = algebra.map_leaves(write, self.pairs, pair.s, pair.y)
+        return self._replace(pairs=pairs, rho=jnp.append(self.rho[1:], 1 / pair.sy))
+
+    def two_loops(self, vector: Tree, initial: Callable[[Tree], Tree]) -> Tree:
+        """H v by Algorithm 1 as it is printed. `initial` maps q to H0 q."""
+        size = len(self.rho)
+
+        def slot(i: jax.Array) -> tuple[Tree, Tree, jax.Array]:
+            s, y = (
+                jax.tree.map(lambda x, row=row: x[row], self.pairs) for row in (2 * i, 2 * i + 1)
+            )
+            return s, y, self.rho[i]
+
+        def newest_first(q: Tree, i: jax.Array) -> tuple[Tree, jax.Array]:
+            s, y, rho = slot(i)
+            a = rho * algebra.dot(s, q, rho)
+            return algebra.add_scaled(q, -a, y), a
+
+        def oldest_first(r: Tree, entry: tuple[jax.Array, jax.Array]) -> tuple[Tree, None]:
+            s, y, rho = slot(entry[0])
+            return algebra.add_scaled(r, entry[1] - rho * algebra.dot(y, r, rho), s), None
+
+        slots = jnp.arange(size, dtype=jnp.uint32)
+        q, a = jax.lax.scan(newest_first, jax.tree.map(algebra.widen, vector), slots, reverse=True)
+        return jax.lax.scan(oldest_first, initial(q), (slots, a))[0]

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from optax_lbfgs._guard import count_if
-from optax_lbfgs._lbfgs.history import History, Pair
+from optax_lbfgs._lbfgs.diagonal import Diagonal
+from optax_lbfgs._lbfgs.history import History, OrderedHistory, Pair
 from optax_lbfgs._lbfgs.interfaces import Estimate, InitialMatrix, Safeguard
 from optax_lbfgs._tree import algebra
 from optax_lbfgs._tree.algebra import Tree
@@ -49,13 +50,22 @@ class Memory(NamedTuple):
     @classmethod
     def empty(cls, params: Tree, history: History, matrix: InitialMatrix) -> "Memory":
         """A memory that has seen no pair."""
+        initial = matrix.init(params, history)
+        is_diagonal = isinstance(getattr(initial, "blocks", None), Diagonal)
+        if is_diagonal and algebra.is_tiny(params):
+            history = OrderedHistory(*history)
         return cls(
             history=history,
-            initial=matrix.init(params, history),
+            initial=initial,
             pairs_accepted=jnp.zeros((), jnp.int32),
             pairs_rejected=jnp.zeros((), jnp.int32),
             last_curvature=jnp.zeros((), history.sy.dtype),
         )
+
+    @property
+    def is_tiny(self) -> bool:
+        """Whether a branch would cost more than any of its work."""
+        return isinstance(self.history, OrderedHistory)
 
     def offer(
         self, s: Tree, y: Tree, safeguard: Safeguard, matrix: InitialMatrix, same_loss: bool = False
@@ -77,7 +87,7 @@ class Memory(NamedTuple):
             history = carry[0].push(pair, sy)
             return history, matrix.absorb(carry[1], pair, history.newest, yy)
 
-        history, initial = algebra.when(accepted, store, (self.history, self.initial))
+        history, initial = algebra.when(accepted, store, (self.history, self.initial), self.is_tiny)
         report = self.pair_report().after(jnp.ones_like(accepted), accepted, offered.sy)
         memory = Memory(
             history, initial, report.pairs_accepted, report.pairs_rejected, report.last_curvature
@@ -97,7 +107,8 @@ class Memory(NamedTuple):
 
     def pair_report(self) -> PairReport:
         """What has become of the pairs."""
-        in_use = jnp.count_nonzero(self.history.rho, axis=-1)
+        used = (self.history.rho != 0).astype(jnp.int32)
+        in_use = sum(jnp.unstack(used, axis=-1)) if self.is_tiny else used.sum(-1, jnp.int32)
         return PairReport(
             self.pairs_accepted,
             self.pairs_rejected,
@@ -108,5 +119,8 @@ class Memory(NamedTuple):
 
     def multiply(self, vector: Tree, matrix: InitialMatrix) -> Tree:
         """H v."""
+        if isinstance(self.history, OrderedHistory):
+            scale, diagonal = self.initial.scale, self.initial.blocks
+            return self.history.two_loops(vector, lambda q: algebra.scale(scale, diagonal.times(q)))
         initial = functools.partial(matrix.apply, self.initial, self.history)
         return self.history.multiply(vector, initial)

@@ -153,7 +153,9 @@ def _step(
     # `taken` equals `ready`. Passing through the loop makes XLA finish reading the source's
     # buffers before `advance` overwrites them, where it would otherwise copy them.
     source, ready = method.source.observe(state.source, point)
-    memory, taken = algebra.when(ready, learn, (state.memory, jnp.zeros_like(ready)))
+    memory, taken = algebra.when(
+        ready, learn, (state.memory, jnp.zeros_like(ready)), state.memory.is_tiny
+    )
     source = method.source.advance(source, point, taken)
 
     def multiply(vector: Tree) -> Tree:

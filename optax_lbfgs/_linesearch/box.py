@@ -64,13 +64,17 @@ class Box(NamedTuple):
         """The nearest point inside."""
         return self.map(lambda x, low, high: jnp.clip(x, low, high), params)
 
+    def held(self, gradient: Tree, params: Tree) -> Tree:
+        """Whether each variable is fixed, or at a bound with the gradient pushing it outwards."""
+
+        def is_held(_: Any, g: jax.Array, x: jax.Array, low: jax.Array, high: jax.Array) -> Any:
+            return ((x <= low) & (g > 0)) | ((x >= high) & (g < 0)) | (low == high)
+
+        return self.map(is_held, _flags(params), gradient, params)
+
     def project(self, gradient: Tree, params: Tree) -> Tree:
-        """With zeros for the held variables: those at a bound that the gradient pushes outwards."""
-
-        def free(g: jax.Array, x: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
-            return jnp.where(((x <= low) & (g > 0)) | ((x >= high) & (g < 0)) | (low == high), 0, g)
-
-        return self.map(free, gradient, params)
+        """With zeros for the held variables."""
+        return self.map(lambda g, h, *_: jnp.where(h, 0, g), gradient, self.held(gradient, params))
 
     def restrict(self, direction: Tree, gradient: Tree, params: Tree) -> Tree:
         """A direction that moves no held variable, and leads no other outside at once."""
@@ -87,7 +91,7 @@ class Box(NamedTuple):
 
     def active(self, params: Tree) -> Bounds:
         """For each side, whether each variable is at it."""
-        none = jax.tree.map(lambda x: jnp.zeros_like(x, bool), params)
+        none = _flags(params)
         return Bounds(
             self.map(lambda _, x, low, high: x <= low, none, params),
             self.map(lambda _, x, low, high: x >= high, none, params),
@@ -112,6 +116,10 @@ class Box(NamedTuple):
             return jnp.where(x - low <= rounding, low, jnp.where(high - x <= rounding, high, x))
 
         return self.map(land, params, previous)
+
+
+def _flags(params: Tree) -> Tree:
+    return jax.tree.map(lambda x: jnp.zeros_like(x, bool), params)
 
 
 def _two_sides(bounds: Any) -> tuple[Any, Any]:

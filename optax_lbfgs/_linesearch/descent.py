@@ -155,7 +155,7 @@ class Searcher(NamedTuple):
         """The step before its search, or zero if `vector` is not finite."""
         like, is_retry = state.promised, attempt is not None and attempt > _FIRST
         # With entries of about one, no square overflows. A power of two changes no digit.
-        size = jnp.ldexp(jnp.ones_like(like), jnp.frexp(algebra.largest(vector, like))[1] - 1)
+        size = _power_of_two(algebra.largest(vector, like))
         vector = algebra.scale(1 / size, vector)
         old = state.direction if attempt is None else state.direction.forget_if(is_retry)
         step, new = self.direction().update(vector, old, params, grad=gradient)
@@ -210,7 +210,8 @@ class Searcher(NamedTuple):
             return state._replace(promised=promised), new
 
         begins = ~refresh & (search.bracket.trials == 0)
-        state, search = algebra.when(begins, begin, (state, search))
+        is_tiny = self.matrix is not None and state.direction.memory.is_tiny
+        state, search = algebra.when(begins, begin, (state, search), is_tiny)
         descent = Descent(params, here, state, search)
         trial = self._trial if isinstance(self.linesearch, Wolfe) else self._optax_s_search
         (point, there, state, search), accepted, failed = trial(
@@ -295,6 +296,13 @@ class Searcher(NamedTuple):
             search=searched._replace(learning_rate=rate), evaluations=state.evaluations + made
         )
         return Descent(point, there, state, search), accepted, ~accepted
+
+
+def _power_of_two(x: jax.Array) -> jax.Array:
+    """The largest that does not exceed x, or one if x is zero."""
+    bits = jnp.finfo(x.dtype).nmant
+    power = (x.view(f"int{8 * x.dtype.itemsize}") >> bits << bits).view(x.dtype)
+    return jnp.where(power > 0, power, 1)
 
 
 def _relative(params: Tree, vector: Tree) -> Tree:

@@ -67,11 +67,13 @@ class Wolfe(NamedTuple):
             and needs no slope at a trial.
         strong: Whether that share also limits a slope that has turned upwards.
         rise: How far the loss at an accepted trial may be above the first, for a noisy loss.
+        hurries: Whether a search that predicts only a slight decrease gives up at its first rise.
     """
 
     curvature: float | None = 0.9
     strong: bool = False
     rise: ArrayLike = 0.0
+    hurries: bool = False
 
     def judge(
         self, bracket: Bracket, trial: Trial, predicted: jax.Array, moved: jax.Array
@@ -85,7 +87,9 @@ class Wolfe(NamedTuple):
             moved: Whether that step was long enough to change a parameter.
         """
         start, (_, loss, slope) = bracket.start, trial
-        rounding = rounding_of(start.loss) + self.rise
+        # A loss is often rounded far more coarsely than its last digit: terms in it cancel.
+        slight = float(jnp.finfo(loss.dtype).eps) ** 0.5 * jnp.abs(start.loss)
+        rounding = jnp.where(-predicted <= slight, slight, 0) + self.rise
         falls = loss <= start.loss + ARMIJO * jnp.minimum(predicted, 0) + self.rise
         if self.curvature is None:
             falls &= jnp.isfinite(loss) & moved
@@ -105,10 +109,7 @@ class Wolfe(NamedTuple):
         short = optax.tree.where(falls & steep, trial, bracket.short)
         long = optax.tree.where(falls & steep, bracket.long, trial)
         best = optax.tree.where(falls & moved & (loss < bracket.best.loss), trial, bracket.best)
-        # A slight rise, where the slopes say that the loss has fallen, is its rounding.
-        slight = float(jnp.finfo(loss.dtype).eps) ** 0.5 * jnp.abs(start.loss)
-        has_risen = (loss > start.loss + self.rise) & (loss <= start.loss + slight)
-        is_noisy = has_risen & ~steep & (slope <= -0.8 * start.slope)
+        is_noisy = suits & ~accepted
         trials, noisy = bracket.trials + 1, bracket.noisy + is_noisy.astype(jnp.int32)
         is_closed = jnp.isfinite(long.length)
         longer = _beyond(bracket.short, trial, trials)
@@ -119,6 +120,8 @@ class Wolfe(NamedTuple):
             (trials >= _MOST_TRIALS) | (noisy >= _MOST_NOISY_TRIALS) | (is_closed & is_narrow)
         )
         gives_up |= ~(start.slope < 0)
+        if self.hurries:
+            gives_up |= (-start.slope <= slight) & (loss >= start.loss) & (best.length == 0)
         failed = ~accepted & (bracket.is_last | (gives_up & (best.length == 0)))
         length = jnp.where(accepted, trial.length, jnp.where(gives_up, best.length, length))
         return Bracket(start, short, long, best, length, trials, noisy, gives_up), accepted, failed
@@ -133,7 +136,7 @@ def _beyond(previous: Trial, last: Trial, trials: jax.Array) -> jax.Array:
     """Where the slope would reach zero, from two to a thousand times the last length."""
     flattening = last.slope - previous.slope
     zero = previous.length - (last.length - previous.length) * (previous.slope / flattening)
-    growth = jnp.where(flattening > 0, zero / last.length, 4 ** trials.astype(zero.dtype))
+    growth = jnp.where(flattening > 0, zero / last.length, jnp.where(trials > 1, 30, 4))
     return last.length * jnp.clip(growth, 2, jnp.where(trials > 1, 1000, 100))
 
 
@@ -154,6 +157,6 @@ def _between(short: Trial, long: Trial, trials: jax.Array) -> jax.Array:
     # A loss that does not bend up between them says nothing that the slopes do not.
     share = jnp.where((rise <= -1) | (rise == 0), 1 / (1 + jnp.maximum(end, 1e-3)), share)
     is_far = (short.length == 0) & (trials > 1)
-    wall = jnp.where(is_far, jnp.maximum(0.1 ** (trials.astype(width.dtype) - 1), 1e-3), 0.1)
+    wall = jnp.where(is_far, jnp.where(trials > 3, 1e-3, 0.03), 0.1)
     share = jnp.where(jnp.isfinite(long.loss + share), share, wall)
     return short.length + width * jnp.clip(share, jnp.where(is_far, 1e-3, 0.05), 0.7)

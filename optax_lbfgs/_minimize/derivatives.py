@@ -65,23 +65,14 @@ def _tangents(
     found: Tree,
     is_valid: jax.Array,
 ) -> Tree:
-    params, value, _, history = found
+    params, *_, history = found
     leaves, structure = jax.tree.flatten(objective)
     # A leaf with no tangent stays out, since the loss may have no finite derivative in it.
     moving = [
         leaf if change is not None else None for leaf, change in zip(leaves, changes, strict=True)
     ]
     gradient = jax.lax.stop_gradient(objective.on(state.batch)(params).gradient)
-
-    def is_held(x: jax.Array, g: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
-        return ((x <= low) & (g > 0)) | ((x >= high) & (g < 0)) | (low == high)
-
-    held = objective.box.map(
-        lambda _, *row: is_held(*row),
-        jax.tree.map(lambda x: jnp.zeros_like(x, bool), params),
-        params,
-        gradient,
-    )
+    held = objective.box.held(gradient, params)
 
     def evaluate(moving: list[Any], x: Tree) -> tuple[Tree, Any]:
         """The point, with its held variables on their bounds, and the evaluation there."""

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_lbfgs._checks import MAX_COUNT
+from optax_lbfgs._minimize import newton
 from optax_lbfgs._minimize.objective import Objective
 from optax_lbfgs._minimize.probe import Phase, Probe
 from optax_lbfgs._minimize.result import Result, Status
@@ -43,8 +44,9 @@ class Task(enum.IntEnum):
 
     STEP = 0
     REPORT = 1
-    PROBE = 2
-    END = 3
+    CHECK = 2
+    PROBE = 3
+    END = 4
 
 
 class Run(NamedTuple):
@@ -107,13 +109,15 @@ def _run(problem: Problem, run: Run, watcher: Watcher) -> Run:
     def round_(run: Run) -> Run:
         run = _repeat(functools.partial(_steps, problem), run, show)
         if problem.limits.callback_every is not None:
-            run = algebra.when(has(run, Task.REPORT), report, run)
+            run = _when(has(run, Task.REPORT), report, run)
         if problem.objective.draw is None:
-            run = algebra.when(has(run, Task.PROBE), probe, run)
+            if newton.applies(run.state.params):
+                run = _when(has(run, Task.CHECK), functools.partial(_checked, problem), run)
+            run = _when(has(run, Task.PROBE), probe, run)
         return run
 
     if is_traced(run.task):
-        run = jax.lax.while_loop(lambda run: run.task != Task.END.value, round_, run)
+        run = jax.lax.while_loop(lambda run: algebra.in_any_lane(~has(run, Task.END)), round_, run)
         if watcher.length is not None:
             jax.debug.callback(
                 lambda *x: (watcher.show(*x), watcher.close()),
@@ -127,6 +131,24 @@ def _run(problem: Problem, run: Run, watcher: Watcher) -> Run:
 
 
 _run_traced = compiled(_run)
+
+
+def _when(flag: Any, change: Callable[[Run], Run], run: Run) -> Run:
+    """`algebra.when`, which also records any step that the change takes.
+
+    Under `vmap` a branch copies all that passes through it, so the history stays outside.
+    """
+    if not (is_traced(flag) or flag):
+        return run
+    new = algebra.when(flag, change, run._replace(history=None))
+    return new._replace(history=_recorded(run.history, flag & run.refresh, run.state.steps, new))
+
+
+@compiled
+def _recorded(history: jax.Array, is_refreshed: jax.Array, steps: jax.Array, run: Run) -> jax.Array:
+    is_news = is_refreshed | (run.state.steps > steps)
+    place = jnp.where(is_news, run.state.steps - run.began, len(history))
+    return history.at[place].set(run.state.here.loss, mode="drop")
 
 
 def _repeat(segment: Callable[..., Any], carry: Any, show: Callable[[Any], None] = id) -> Any:  # type: ignore[assignment]
@@ -224,9 +246,8 @@ def _planned(problem: Problem, run: Run) -> Run:
     has_budget = (steps - run.began < limits.max_steps) & _has_passes(problem, run.state)
     is_running = run.status == Status.RUNNING.value
     is_busy = is_running & (run.refresh | ~run.is_between)
-    task = jnp.where(
-        run.is_done & (problem.objective.draw is None), Task.PROBE.value, Task.STEP.value
-    )
+    test = Task.CHECK if newton.applies(run.state.params) else Task.PROBE
+    task = jnp.where(run.is_done & (problem.objective.draw is None), test.value, Task.STEP.value)
     task = jnp.where(is_running & has_budget, task, Task.END.value)
     if limits.callback_every is not None:
         is_due = (steps % limits.callback_every == 0) & (steps > run.reported)
@@ -247,13 +268,7 @@ def _steps(problem: Problem, run: Run, turns: jax.Array) -> tuple[Run, jax.Array
         return run.task == Task.STEP.value
 
     def body(carry: tuple[Run, jax.Array]) -> tuple[Run, jax.Array]:
-        old, history = carry[0]._replace(history=None), carry[0].history
-        # Under `vmap`, a loop copies its whole carry at each turn, so the history stays outside.
-        new = algebra.when(is_active(old), functools.partial(_turn, problem), old)
-        is_news = is_active(old) & (old.refresh | (new.state.steps > old.state.steps))
-        place = jnp.where(is_news, new.state.steps - new.began, len(history))
-        history = history.at[place].set(new.state.here.loss, mode="drop")
-        return new._replace(history=history), carry[1] - 1
+        return _when(is_active(carry[0]), functools.partial(_turn, problem), carry[0]), carry[1] - 1
 
     run, _ = jax.lax.while_loop(
         lambda carry: algebra.in_any_lane(is_active(carry[0])) & (carry[1] > 0), body, (run, turns)
@@ -285,7 +300,9 @@ def _turn(problem: Problem, run: Run) -> Run:
     projected = objective.box.project(here.gradient, state.params)
     gradient = algebra.largest(projected, here.loss)
     leverage = algebra.largest(jax.tree.map(jnp.multiply, projected, state.params), here.loss)
-    stopping = state.stopping.after(limits, old.here.loss, here.loss, turn.predicted, turn.failed)
+    stopping = state.stopping.after(
+        limits, old.here.loss, here.loss, turn.predicted, turn.failed, newton.applies(old.params)
+    )
     stopping = algebra.where(turn.ended, stopping, state.stopping).at(here.loss, gradient, leverage)
     stopping = algebra.where(jnp.asarray(turn.is_whole), stopping, state.stopping)
     is_met = stopping.is_met(limits, gradient) & turn.is_whole
@@ -333,32 +350,55 @@ def _probe(problem: Problem, run: Run, probe: Probe, turns: jax.Array) -> tuple[
 
 
 @compiled
+def _checked(problem: Problem, run: Run) -> Run:
+    """Acts on the test by Newton's method, or leaves it to the probe."""
+    found = newton.check(problem.objective, run.state.params, problem.limits.seed)
+    if found is None:
+        return run._replace(task=jnp.full_like(run.task, Task.PROBE.value))
+    state = run.state._replace(evaluations=run.state.evaluations + found.evaluations)
+    moves = found.is_lower & problem.solver.is_monotone
+    is_minimum = jnp.where(moves, found.ends_at_minimum, found.is_minimum)
+    run = run._replace(state=state, status=_success(is_minimum, found.is_flat))
+    moved = _moved(problem, run, found.params)
+    last = run._replace(
+        state=state._replace(params=found.params, here=found.here, steps=moved.state.steps)
+    )
+    new = _planned(problem, algebra.where(moves, algebra.where(is_minimum, last, moved), run))
+    return new._replace(task=jnp.where(moves | is_minimum, new.task, Task.PROBE.value))
+
+
+@compiled
 def _judged(problem: Problem, run: Run, probe: Probe) -> Run:
     """Acts on the probe's verdict. It has none if the budget ran out first."""
-    objective, solver, _ = problem
     state = run.state._replace(evaluations=run.state.evaluations + probe.evaluations)
-    gradient = objective.box.project(probe.origin.gradient, state.params)
+    gradient = problem.objective.box.project(probe.origin.gradient, state.params)
     is_minimum = probe.phase == Phase.MINIMUM.value
-    status = _code(is_minimum, Status.ROUNDING_FLOOR)
-    is_flat = algebra.largest(gradient, state.here.loss) == 0
-    status = _code(is_minimum & is_flat, Status.CONVERGED, status)
+    status = _success(is_minimum, algebra.largest(gradient, state.here.loss) == 0)
     run = run._replace(state=state, status=status)
-
-    if solver.is_monotone:
-        moved = state.unevaluated()._replace(
-            params=probe.lower_point(),
-            optimizer=solver.restarted(state.optimizer),
-            steps=state.steps + 1,
-            stopping=Stopping.none(state.here.loss),
-        )
-        new = run._replace(state=moved, refresh=jnp.ones_like(run.refresh))
-        run = algebra.where(probe.phase == Phase.LOWER.value, new, run)
+    if problem.solver.is_monotone:
+        moved = _moved(problem, run, probe.lower_point())
+        run = algebra.where(probe.phase == Phase.LOWER.value, moved, run)
         status = _code(probe.phase == Phase.UNPROVEN.value, Status.SEARCH_FAILED, status)
         return _planned(problem, run._replace(status=status))
-    # The next probe waits for as many steps again.
+    # The next test waits for as many steps again.
     patient = state._replace(stopping=state.stopping._replace(stalls=-1 - state.steps))
     new = run._replace(state=patient, is_done=jnp.zeros_like(run.is_done))
     return _planned(problem, algebra.where(is_minimum | probe.is_running(), run, new))
+
+
+def _moved(problem: Problem, run: Run, params: Tree) -> Run:
+    """After a step to a lower point that a test has found, from which the solver starts again."""
+    state = run.state.unevaluated()._replace(
+        params=params,
+        optimizer=problem.solver.restarted(run.state.optimizer),
+        steps=run.state.steps + 1,
+        stopping=Stopping.none(run.state.here.loss),
+    )
+    return run._replace(state=state, refresh=jnp.ones_like(run.refresh))
+
+
+def _success(is_minimum: jax.Array, is_flat: jax.Array) -> jax.Array:
+    return _code(is_minimum & is_flat, Status.CONVERGED, _code(is_minimum, Status.ROUNDING_FLOOR))
 
 
 @compiled

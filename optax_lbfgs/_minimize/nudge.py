@@ -17,6 +17,35 @@ _MOST_FACTOR, _SETTLED_FACTOR = 1e4, 6.0
 _REACH = 0.6  # A nudge grows to this share of its variable before it grows beyond.
 
 
+class Tolerances(NamedTuple):
+    """The changes in the loss that are too small to count.
+
+    Attributes:
+        gradient: A change that is found from gradients.
+        loss: A change that the loss itself shows.
+        noise: The most that rounding could move a loss whose terms cancel.
+    """
+
+    gradient: jax.Array
+    loss: jax.Array
+    noise: jax.Array
+
+    @classmethod
+    def of(
+        cls, objective: Objective, params: Tree, loss: jax.Array, stiffness: jax.Array
+    ) -> "Tolerances":
+        """`stiffness` is the sum of x² times its curvature, by which x's rounding reaches the loss."""
+        eps, coarsest, loss = objective.epsilon, algebra.epsilon(params), jnp.abs(loss)
+        spacing = max(coarsest, min(4 * coarsest, 1e-3))
+        gradient = RETURN * eps**0.5 * loss + spacing**2 * stiffness
+        rounding = 4 * eps * loss**0.5 * (loss + stiffness) ** 0.5
+        return cls(gradient, gradient + rounding, 16 * eps * (loss + stiffness))
+
+    def at_least(self, floor: jax.Array) -> "Tolerances":
+        """With none below `floor`."""
+        return Tolerances(*(jnp.maximum(x, floor) for x in self))
+
+
 class Nudge(NamedTuple):
     """Each list has a real array per leaf.
 
@@ -26,9 +55,6 @@ class Nudge(NamedTuple):
         shares: The change in the loss that is due to each variable at `sizes`.
         stiffness: x.Hx from the first round, by which the rounding of x reaches the loss.
         unseen: The largest change that the gradient has shown and the loss has not.
-        tolerance: A fall that the gradient shows and that is smaller than this does not count.
-        resolution: Likewise, for a fall that the loss itself shows.
-        noise: The most that rounding could move a loss whose terms cancel.
         responds: Whether the loss is zero, or the gradient anywhere has been other than zero.
         may_grow: False once growing has led out of the loss's domain, or up a cliff.
     """
@@ -38,9 +64,7 @@ class Nudge(NamedTuple):
     shares: list[jax.Array]
     stiffness: jax.Array
     unseen: jax.Array
-    tolerance: jax.Array
-    resolution: jax.Array
-    noise: jax.Array
+    tolerances: Tolerances
     responds: jax.Array
     may_grow: jax.Array
     rounds: jax.Array
@@ -52,7 +76,9 @@ class Nudge(NamedTuple):
         share = algebra.epsilon(params) ** 0.4
         sizes = [share * jnp.where(x > 0, x, 1) for x in _moduli(params)]
         no, rounds = jnp.zeros_like(zero, bool), jnp.zeros_like(zero, jnp.int32)
-        return cls(sizes, sizes, sizes, zero, zero, zero, zero, zero, no, ~no, rounds, seed)
+        return cls(
+            sizes, sizes, sizes, zero, zero, Tolerances(zero, zero, zero), no, ~no, rounds, seed
+        )
 
     def drawn(self, box: Box, params: Tree) -> Tree:
         """The point of this round, which from a bound leads inwards."""
@@ -84,15 +110,14 @@ class Nudge(NamedTuple):
 
         terms = [jnp.nan_to_num(v / s * y * v, posinf=0) for v, s, y in zip(x, steps, changes)]  # noqa: B905
         stiffness, loss = jnp.maximum(algebra.total(terms, like), self.stiffness), jnp.abs(like)
-        eps, coarsest = objective.epsilon, algebra.epsilon(params)
-        spacing = max(coarsest, min(4 * coarsest, 1e-3))
+        coarsest = algebra.epsilon(params)
         unseen = jnp.where(here.loss == like, abs(rise_by_slopes(params, origin, point, here)), 0)
         unseen = jnp.fmax(self.unseen, jnp.minimum(unseen, loss))
-        tolerance = jnp.maximum(RETURN * eps**0.5 * loss, unseen) + spacing**2 * stiffness
+        tolerances = Tolerances.of(objective, params, loss, stiffness).at_least(unseen)
         # A loss of zero at a point of zeros has no scale, so any nudge will do.
-        has_scale = tolerance > float(jnp.finfo(like.dtype).tiny) / eps
-        tolerance = jnp.where(has_scale, tolerance, RETURN * change)
-        wanted = tolerance / RETURN
+        has_scale = tolerances.gradient > float(jnp.finfo(like.dtype).tiny) / objective.epsilon
+        tolerances = tolerances.at_least(jnp.where(has_scale, 0, RETURN * change))
+        wanted = tolerances.gradient / RETURN
 
         is_finite = jnp.isfinite(here.loss + change + stiffness)
         has_grown = algebra.total([(a > b) * a for a, b in zip(self.sizes, self.safe)], like) > 0  # noqa: B905
@@ -119,9 +144,7 @@ class Nudge(NamedTuple):
             shares=list(map(per_unit, shares, steps, self.sizes)),
             stiffness=jnp.where(self.rounds == 0, stiffness, self.stiffness),
             unseen=unseen,
-            tolerance=tolerance,
-            resolution=tolerance + 4 * eps * loss**0.5 * (loss + stiffness) ** 0.5,
-            noise=16 * eps * (loss + stiffness),
+            tolerances=tolerances,
             responds=self.responds | (change > 0) | (loss == 0) | is_fixed,
         )
         back = [
@@ -141,7 +164,7 @@ class Nudge(NamedTuple):
 
     def steepness(self, gradient: Tree) -> jax.Array:
         """The gradient's squared norm in the units of the nudge, over that of the tolerance."""
-        like = self.tolerance
+        like = self.tolerances.gradient
         scaled = [g * size for g, size in zip(_moduli(gradient), self.safe, strict=True)]
         scaled = algebra.scale(1 / jnp.where(like > 0, like, 1), scaled)
         return algebra.dot(scaled, scaled, like)

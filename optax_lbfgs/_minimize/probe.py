@@ -105,7 +105,7 @@ class Probe(NamedTuple):
     def advance(self, objective: Objective) -> "Probe":
         """Evaluates the loss once."""
         descends = self.phase == Phase.DESCENT.value
-        searcher = _searcher(self.params, self.nudge.noise)
+        searcher = _searcher(self.params, self.nudge.tolerances.noise)
         descent, ended = searcher.advance(
             lambda x: objective.on(None)(x)._replace(extras=None),
             objective.box,
@@ -138,7 +138,7 @@ class Probe(NamedTuple):
         is_finite = jnp.isfinite(
             here.loss + algebra.largest(box.project(here.gradient, point), here.loss)
         )
-        is_lower = is_finite & (here.loss < origin.loss - nudge.resolution)
+        is_lower = is_finite & (here.loss < origin.loss - nudge.tolerances.loss)
         descends = (sizing & is_lower) | (mirror & is_finite)
         mirrors = sizing & is_settled & ~descends
         phase = jnp.where(tries_zero, Phase.ZERO.value, Phase.SIZING.value)
@@ -179,14 +179,16 @@ class Probe(NamedTuple):
     def _verdict(self, objective: Objective, is_spent: jax.Array) -> jax.Array:
         """The phase after a step of the descent."""
         (point, here, state, _), nudge = self.descent, self.nudge
-        rise, tolerance = here.loss - self.origin.loss, nudge.tolerance
+        rise, tolerance = here.loss - self.origin.loss, nudge.tolerances.gradient
         gap = rise_by_slopes(self.params, self.origin, point, here)
         steepness = nudge.steepness(objective.box.project(here.gradient, point))
         is_smooth = steepness <= 0.01 * self.steepness
 
-        has_descended = (rise < -nudge.noise) & (here.loss < self.nudged - nudge.noise)
-        is_lower = (rise < -nudge.resolution) & ((gap < -tolerance) | has_descended)
-        allowed = nudge.resolution + jnp.where(is_smooth, nudge.noise, 0)
+        has_descended = (rise < -nudge.tolerances.noise) & (
+            here.loss < self.nudged - nudge.tolerances.noise
+        )
+        is_lower = (rise < -nudge.tolerances.loss) & ((gap < -tolerance) | has_descended)
+        allowed = nudge.tolerances.loss + jnp.where(is_smooth, nudge.tolerances.noise, 0)
         is_back = (gap <= tolerance) & (jnp.abs(rise) <= allowed) & nudge.responds
 
         # In a valley that the first steps only cross, gains start small and then grow. So the
@@ -211,4 +213,4 @@ def _searcher(params: Tree, noise: jax.Array) -> Searcher:
     weights = flat.size(params)
     pairs = min(2 * weights, 20) if weights < 10_000 else 5
     direction = Partial(scale_by_method, Method(RawGradients(), CautiousTest(0, 0), matrix), pairs)
-    return Searcher(direction, 1.0, Wolfe(rise=noise), scale_first_step=False)
+    return Searcher(direction, 1.0, Wolfe(rise=noise), scale_first_step=False, matrix=matrix)

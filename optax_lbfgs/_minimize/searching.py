@@ -6,6 +6,8 @@ from typing import Any
 import jax
 
 from optax_lbfgs._linesearch.descent import Descent, LineSearchState, Search, Searcher
+from optax_lbfgs._linesearch.wolfe import Wolfe
+from optax_lbfgs._minimize import newton
 from optax_lbfgs._minimize.objective import Objective
 from optax_lbfgs._minimize.solver import Defaults, SolveState, Turn
 from optax_lbfgs._minimize.stopping import Limits
@@ -28,6 +30,10 @@ class SearchSolver(Defaults):
                 "bounds need lbfgs with its default linesearch, or an optimizer with no search."
             )
         rate = traced_schedule(searcher.learning_rate)
+        if isinstance(searcher.linesearch, Wolfe) and newton.applies(
+            objective.evaluate.shapes.gradient
+        ):
+            searcher = searcher._replace(linesearch=searcher.linesearch._replace(hurries=True))
         return cls(searcher._replace(learning_rate=rate, bounds=None))
 
     def init(self, objective: Objective, params: Tree, limits: Limits) -> LineSearchState:

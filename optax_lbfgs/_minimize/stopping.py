@@ -68,8 +68,12 @@ class Stopping(NamedTuple):
         loss: jax.Array,
         predicted: jax.Array,
         failed: jax.Array,
+        is_eager: bool,
     ) -> "Stopping":
-        """Takes note of a step from the loss `before`, which predicted this decrease."""
+        """Takes note of a step from the loss `before`, which predicted this decrease.
+
+        `is_eager` says that a test is cheap, and finishes the solve with a Newton step.
+        """
         eps, gain = float(jnp.finfo(loss.dtype).eps), before - loss
         is_flat = jnp.abs(gain) <= 4 * eps * jnp.abs(loss)
         # An offset in the loss hides gains that the gradient still shows.
@@ -80,7 +84,8 @@ class Stopping(NamedTuple):
         if limits.value_rtol is not None:
             is_slow = (gain >= 0) & (gain <= algebra.setting(limits.value_rtol, loss) * abs(loss))
             slow = jnp.where(is_slow & ~failed, self.slow_steps + 1, 0)
-        stalls = jnp.where(failed & (stalls >= 0), _PATIENCE, stalls)
+        is_close = (predicted > 0) & (jnp.maximum(predicted, gain) <= eps**0.5 * scale)
+        stalls = jnp.where((failed | (is_close & is_eager)) & (stalls >= 0), _PATIENCE, stalls)
         return self._replace(slow_steps=slow, stalls=stalls.astype(jnp.int32))
 
     def has_stalled(self) -> jax.Array:

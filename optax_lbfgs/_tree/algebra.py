@@ -22,6 +22,9 @@ Carry = TypeVar("Carry")
 # product compiles anew for each tiny leaf, and copies and loses accuracy on a large one.
 _MATRIX_PRODUCT_SIZES = range(2**10, 2**15)
 _SMALL = 2**12
+# Up to so many entries, rare work is done at every step, and selected. Under `vmap`,
+# a branch would cost many times more than it saves.
+_TINY = 8
 # Rows added in one pass. With many more, memory no longer streams.
 _BLOCK = 10
 
@@ -35,6 +38,26 @@ def is_small(x: jax.Array) -> bool:
     """Whether the leaf is better joined to others than given kernels of its own, each of which
     takes milliseconds to compile. Joining a leaf on a mesh would gather it."""
     return x.size <= _SMALL and jax.typeof(x).sharding.mesh.size <= 1
+
+
+def is_tiny(tree: Tree) -> bool:
+    """Whether the tree has only a few entries in all."""
+    leaves = jax.tree.leaves(tree)
+    return sum(x.size for x in leaves) <= _TINY and all(map(is_small, leaves))
+
+
+def _sum(x: jax.Array) -> jax.Array:
+    """XLA's CPU backend hands a plain sum to a library, which for a few entries is far slower."""
+    if not is_tiny(x):
+        return jnp.sum(x)
+    return jax.lax.reduce(x, x.dtype.type(0), lambda a, b: a - jnp.negative(b), range(x.ndim))
+
+
+def _max(x: jax.Array) -> jax.Array:
+    """Likewise, of entries that are not negative."""
+    if not is_tiny(x):
+        return jnp.max(x)
+    return jax.lax.reduce(x, x.dtype.type(0), lambda a, b: -jnp.minimum(-a, -b), range(x.ndim))
 
 
 def scalar_dtype(tree: Tree) -> DTypeLike:
@@ -104,13 +127,20 @@ def _contract(rows: jax.Array, x: jax.Array) -> jax.Array:
     """Sums rows * conj(x) over the axes of x, at full precision on every platform."""
     x = jnp.conj(widen(x))
     rows, kept = rows.astype(x.dtype), rows.ndim - x.ndim
-    if kept and x.size in _MATRIX_PRODUCT_SIZES:
+    if not kept:
+        return _sum(jnp.real(rows * x)) if is_tiny(x) else _sum_of_products(rows, x)
+    if x.size in _MATRIX_PRODUCT_SIZES:
         sharding = jax.typeof(x).sharding
         whole = NamedSharding(sharding.mesh, PartitionSpec()) if any(sharding.spec) else None
         axes = tuple(range(kept, rows.ndim)), tuple(range(x.ndim))
         return jnp.real(
             jax.lax.dot_general(rows, x, (axes, ((), ())), "highest", out_sharding=whole)
         )
+    return _sum_of_products(rows, x)
+
+
+def _sum_of_products(rows: jax.Array, x: jax.Array) -> jax.Array:
+    kept = rows.ndim - x.ndim
     if x.ndim == 1:  # XLA's CPU backend is four times slower without the extra axis.
         rows, x = rows[..., None, :], x[None]
     terms = jnp.real(rows * jnp.expand_dims(x, range(kept)))
@@ -182,14 +212,19 @@ def _add(x: jax.Array, weights: jax.Array, rows: jax.Array, start: jax.Array | i
     return x
 
 
-def when(flag: jax.Array, change: Callable[[Carry], Carry], carry: Carry) -> Carry:
+def when(
+    flag: jax.Array, change: Callable[[Carry], Carry], carry: Carry, is_cheap: bool = False
+) -> Carry:
     """`change(carry)` if `flag`, else `carry`, without copying it.
 
     XLA copies what passes through a `lax.cond`, but updates a loop's carry in place, so
     this is a loop of zero or one trips. Under `vmap` it runs only if some flag is set.
+    A change that `is_cheap` always runs, and is selected.
     """
     if not isinstance(flag, jax.core.Tracer):  # Outside `jit`, a loop would compile at each call.
         return change(carry) if flag else carry
+    if is_cheap:
+        return where(flag, change(carry), carry)
     start: tuple[jax.Array, Carry] = flag, carry
     return jax.lax.while_loop(
         lambda loop: loop[0],
@@ -200,24 +235,25 @@ def when(flag: jax.Array, change: Callable[[Carry], Carry], carry: Carry) -> Car
 
 def replace_if(flag: jax.Array, old: Tree, new: Tree) -> Tree:
     """`new` in the types of `old` if `flag`, else `old`, untouched."""
-    return when(flag, lambda _: cast_like(new, old), old)
+    return when(flag, lambda _: cast_like(new, old), old, is_tiny(old))
 
 
 def largest(tree: Tree, like: jax.Array) -> jax.Array:
     """The largest modulus, which unlike a Euclidean norm neither overflows nor underflows."""
-    leaves = (jnp.max(jnp.abs(x)).astype(like.dtype) for x in _joined(tree))
+    leaves = (_max(jnp.abs(x)).astype(like.dtype) for x in _joined(tree))
     return functools.reduce(jnp.maximum, leaves, jnp.zeros_like(like, shape=()))
 
 
 def total(tree: Tree, like: jax.Array) -> jax.Array:
     """The sum of all entries of a real tree."""
-    return _total(list(map(jnp.sum, _joined(tree))), jnp.zeros_like(like, shape=()))
+    return _total([_sum(x) for x in _joined(tree)], jnp.zeros_like(like, shape=()))
 
 
 def equal(a: Tree, b: Tree) -> jax.Array:
     """Whether two trees have the same entries."""
     pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
-    return functools.reduce(jnp.logical_and, map(jnp.all, _joined([x == y for x, y in pairs])))
+    flags = (jnp.all(x) for x in _joined([x == y for x, y in pairs]))
+    return functools.reduce(jnp.logical_and, flags)
 
 
 def _joined(tree: Tree) -> list[jax.Array]:

@@ -12,12 +12,15 @@ from optax_lbfgs._tree.sharding import as_leaf, whole
 
 def size(tree: Tree) -> int:
     """The length of the vector. A complex entry counts twice."""
-    return sum(x.size * (1 + jnp.iscomplexobj(x)) for x in jax.tree.leaves(tree))
+    return sum(
+        x.size * (1 + jnp.issubdtype(x.dtype, jnp.complexfloating)) for x in jax.tree.leaves(tree)
+    )
 
 
 def ravel(tree: Tree) -> jax.Array:
     """The leaves in order, with the two parts of a complex entry side by side."""
-    rows, dtype = (whole(x).ravel() for x in jax.tree.leaves(tree)), algebra.scalar_dtype(tree)
+    rows = (whole(x).ravel() for x in jax.tree.leaves(tree))
+    dtype = algebra.scalar_dtype(tree)
     return jnp.concatenate([row.view(row.real.dtype).astype(dtype) for row in rows])
 
 
