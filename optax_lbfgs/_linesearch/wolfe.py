@@ -121,7 +121,7 @@ class Wolfe(NamedTuple):
         )
         gives_up |= ~(start.slope < 0)
         if self.hurries:
-            gives_up |= (-start.slope <= slight) & (loss >= start.loss) & (best.length == 0)
+            gives_up |= (-start.slope <= slight) & (loss > start.loss) & (best.length == 0)
         failed = ~accepted & (bracket.is_last | (gives_up & (best.length == 0)))
         length = jnp.where(accepted, trial.length, jnp.where(gives_up, best.length, length))
         return Bracket(start, short, long, best, length, trials, noisy, gives_up), accepted, failed

@@ -104,5 +104,10 @@ def check(objective: Objective, params: Tree, seed: jax.Array) -> Check | None:
     is_lower = (here.loss < origin.loss) | ((here.loss == origin.loss) & (left < decrease / 10))
     is_lower &= jnp.isfinite(here.loss + left)
     is_minimum = agrees[2:].all() & (decrease <= tolerances.loss)
-    ends_at_minimum = is_minimum | (agrees[2:].all() & is_lower & (left <= tolerances.loss))
+    is_near = decrease <= 10 * share  # Further off, the Hessian may be another.
+    ends_at_minimum = is_minimum | (
+        agrees[2:].all() & is_near & is_lower & (left <= tolerances.loss)
+    )
+    # A negligible gain would only put off the probe, as at a singular minimum.
+    is_lower &= ends_at_minimum | (origin.loss - here.loss > tolerances.loss)
     return Check(point, here, is_lower, is_minimum, ends_at_minimum, ~projected.any(), len(x) + 5)

@@ -24,11 +24,13 @@ class Tolerances(NamedTuple):
         gradient: A change that is found from gradients.
         loss: A change that the loss itself shows.
         noise: The most that rounding could move a loss whose terms cancel.
+        spacing: The part of these that is due to the spacing of the parameters' own values.
     """
 
     gradient: jax.Array
     loss: jax.Array
     noise: jax.Array
+    spacing: jax.Array
 
     @classmethod
     def of(
@@ -39,11 +41,13 @@ class Tolerances(NamedTuple):
         spacing = max(coarsest, min(4 * coarsest, 1e-3))
         gradient = RETURN * eps**0.5 * loss + spacing**2 * stiffness
         rounding = 4 * eps * loss**0.5 * (loss + stiffness) ** 0.5
-        return cls(gradient, gradient + rounding, 16 * eps * (loss + stiffness))
+        return cls(
+            gradient, gradient + rounding, 16 * eps * (loss + stiffness), spacing**2 * stiffness
+        )
 
     def at_least(self, floor: jax.Array) -> "Tolerances":
         """With none below `floor`."""
-        return Tolerances(*(jnp.maximum(x, floor) for x in self))
+        return Tolerances(*(jnp.maximum(x, floor) for x in self[:3]), self.spacing)
 
 
 class Nudge(NamedTuple):
@@ -77,7 +81,16 @@ class Nudge(NamedTuple):
         sizes = [share * jnp.where(x > 0, x, 1) for x in _moduli(params)]
         no, rounds = jnp.zeros_like(zero, bool), jnp.zeros_like(zero, jnp.int32)
         return cls(
-            sizes, sizes, sizes, zero, zero, Tolerances(zero, zero, zero), no, ~no, rounds, seed
+            sizes,
+            sizes,
+            sizes,
+            zero,
+            zero,
+            Tolerances(zero, zero, zero, zero),
+            no,
+            ~no,
+            rounds,
+            seed,
         )
 
     def drawn(self, box: Box, params: Tree) -> Tree:

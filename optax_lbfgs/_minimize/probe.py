@@ -23,12 +23,14 @@ from optax_lbfgs._lbfgs.sources import RawGradients
 from optax_lbfgs._lbfgs.transformation import Method, scale_by_method
 from optax_lbfgs._linesearch.descent import Descent, Search, Searcher
 from optax_lbfgs._linesearch.wolfe import Wolfe
+from optax_lbfgs._minimize import newton
 from optax_lbfgs._minimize.nudge import RETURN, Nudge, rise_by_slopes
 from optax_lbfgs._minimize.objective import Objective
 from optax_lbfgs._tree import algebra, flat
 from optax_lbfgs._tree.algebra import Tree
 from optax_lbfgs._tree.evaluation import Evaluation
 
+_COARSE = 3e-6
 _MOST_EVALUATIONS = 500
 _MOST_STEPS = 30  # Of a descent that has come back, or gone lower.
 
@@ -179,17 +181,24 @@ class Probe(NamedTuple):
     def _verdict(self, objective: Objective, is_spent: jax.Array) -> jax.Array:
         """The phase after a step of the descent."""
         (point, here, state, _), nudge = self.descent, self.nudge
-        rise, tolerance = here.loss - self.origin.loss, nudge.tolerances.gradient
+        rise, (tolerance, resolution, noise, rounding) = (
+            here.loss - self.origin.loss,
+            nudge.tolerances,
+        )
         gap = rise_by_slopes(self.params, self.origin, point, here)
         steepness = nudge.steepness(objective.box.project(here.gradient, point))
         is_smooth = steepness <= 0.01 * self.steepness
 
-        has_descended = (rise < -nudge.tolerances.noise) & (
-            here.loss < self.nudged - nudge.tolerances.noise
-        )
-        is_lower = (rise < -nudge.tolerances.loss) & ((gap < -tolerance) | has_descended)
-        allowed = nudge.tolerances.loss + jnp.where(is_smooth, nudge.tolerances.noise, 0)
+        has_descended = (rise < -noise) & (here.loss < self.nudged - noise)
+        # Where the gradient shows a fall, any fall of the loss bears it out.
+        is_lower = ((gap < -tolerance) & (rise < -tolerance)) | has_descended
+        allowed = resolution + jnp.where(is_smooth, noise, 0)
         is_back = (gap <= tolerance) & (jnp.abs(rise) <= allowed) & nudge.responds
+        if newton.applies(self.params):
+            # The Hessian has cast doubt on this point. If rounding x moves the loss by much of
+            # itself, the slope of a narrow valley is lost in that.
+            loss = jnp.abs(self.origin.loss)
+            is_back &= (rounding < _COARSE * loss) | (loss <= rounding)
 
         # In a valley that the first steps only cross, gains start small and then grow. So the
         # descent is over only when they have shrunk, after enough steps to find such a valley.
@@ -197,9 +206,8 @@ class Probe(NamedTuple):
         is_shrinking = (state.promised <= self.least) & (state.search.learning_rate <= 1)
         is_still = (state.count >= 2 * weights) & (state.promised <= tolerance / 4)
         is_still |= (state.count >= weights) & (state.promised <= RETURN * tolerance)
-        is_still &= is_shrinking | (state.count >= _MOST_STEPS)
+        is_still &= (is_shrinking & (gap >= -tolerance)) | (state.count >= _MOST_STEPS)
         is_stuck = state.failed | (state.promised == 0) | is_spent
-        is_lower |= is_stuck & ~is_still & (gap < -tolerance) & (rise < -tolerance)
         ends = is_stuck | (is_still & (is_back | is_lower))
         ends |= is_lower & (state.count >= _MOST_STEPS)
         verdict = jnp.where(is_back, Phase.MINIMUM.value, Phase.UNPROVEN.value)
