@@ -1,5 +1,6 @@
 """The optimizers that the commands offer, and the thesis's schedule."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from inspect import signature
@@ -129,6 +130,17 @@ def build(problem: Problem, plan: Plan, rate: Any, steps: ArrayLike) -> Any:
         options |= {"problem": problem, "batch_size": plan.batch_size}
     schedule = cosine_schedule(rate, steps, options.pop("warm_up", 0.0))
     return optax.with_extra_args_support(entry.factory(schedule, **options))
+
+
+def with_defaults_of_format_1(plan: Plan) -> Plan:
+    """A run goes on with the settings that it began with."""
+    zoom = optax.scale_by_zoom_linesearch
+    old: dict[str, dict[str, Any]] = {
+        "lbfgs": {"memory_size": 10, "linesearch": zoom(20, initial_guess_strategy="one")},
+        "bfgs": {"linesearch": zoom(20, initial_guess_strategy="one")},
+        "nonlinear_cg": {"linesearch": zoom(30, curv_rtol=0.1, initial_guess_strategy="one")},
+    }
+    return dataclasses.replace(plan, options=old.get(plan.optimizer, {}) | plan.options)
 
 
 def gradients_per_step(plan: Plan) -> float:

@@ -21,7 +21,9 @@ from optax_lbfgs._methods.svrg_lbfgs import svrg_lbfgs
 from optax_lbfgs._methods.whitened_lbfgs import whitened_lbfgs
 from optax_lbfgs._minimize.minimize import minimize
 from optax_lbfgs._minimize.result import Result, Status
+from optax_lbfgs._minimize.uncertainty import covariance, standard_errors
 from optax_lbfgs._tree.sharding import state_shardings
+from optax_lbfgs._upgrade import upgrade_state
 
 __all__ = [
     "Bounds",
@@ -30,6 +32,7 @@ __all__ = [
     "Status",
     "bfgs",
     "cautious_lbfgs",
+    "covariance",
     "diagnostics",
     "lbfgs",
     "minimize",
@@ -45,8 +48,10 @@ __all__ = [
     "shampoo",
     "soap",
     "sqn",
+    "standard_errors",
     "state_shardings",
     "stochastic_lbfgs",
     "svrg_lbfgs",
+    "upgrade_state",
     "whitened_lbfgs",
 ]

@@ -1,9 +1,13 @@
 """Every Python example in the README and the docs. Those of one page share a namespace."""
 
+import doctest
 import re
 
+import jax
+import optax
 import pytest
 
+import optax_lbfgs
 from tests.support import ROOT, python
 
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -26,3 +30,14 @@ def test_the_examples_run(page, tmp_path):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize(
+    "name", [x for x in optax_lbfgs.__all__ if ">>>" in (getattr(optax_lbfgs, x).__doc__ or "")]
+)
+def test_the_docstrings_examples_run(name):
+    names = {"jax": jax, "jnp": jax.numpy, "optax": optax, "optax_lbfgs": optax_lbfgs}
+    test = doctest.DocTestParser().get_doctest(
+        getattr(optax_lbfgs, name).__doc__, names, name, None, 0
+    )
+    assert doctest.DocTestRunner().run(test).failed == 0

@@ -9,7 +9,7 @@ from tests.support import python
 
 @pytest.mark.skipif("emitters=false" not in os.environ["XLA_FLAGS"], reason="they are in use")
 def test_those_that_need_the_usual_emitters():
-    files = "tests/test_line_search.py", "tests/test_minimize.py"
+    files = "tests/test_line_search.py", "tests/test_minimize.py", "tests/test_bounds.py"
     flags = "--xla_backend_optimization_level=0"
     summary = python("-m", "pytest", "-q", "-m", "usual_emitters", *files, XLA_FLAGS=flags)
     assert " passed" in summary

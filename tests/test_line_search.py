@@ -16,6 +16,7 @@ from tests.support import all_finite
 
 ROSENBROCK = FUNCTIONS["rosenbrock"][0]
 BACKTRACK = functools.partial(optax.scale_by_backtracking_linesearch, 30)
+ZOOM = optax.scale_by_zoom_linesearch(20, initial_guess_strategy="one")
 both = pytest.mark.parametrize("factory", [optax_lbfgs.lbfgs, optax_lbfgs.bfgs])
 
 
@@ -34,9 +35,9 @@ def trajectory(tx, loss, x, steps, state=None):
 @pytest.mark.parametrize(
     "arguments",
     [
-        (),
-        (None, 3, False),
-        (0.5, 4),
+        (None, 10, True, ZOOM),
+        (None, 3, False, ZOOM),
+        (0.5, 4, True, ZOOM),
         (None, 5, True, optax.scale_by_zoom_linesearch(30)),
         (None, 5, True, BACKTRACK(store_grad=True)),
     ],
@@ -52,11 +53,41 @@ def test_the_scalar_matrix_gives_optax_s_iterates(arguments, x64):
     assert optax_lbfgs.diagnostics(state).pairs_accepted == 19
 
 
-def test_a_tree_with_no_matrix_gets_the_scalar_matrix(x64):
-    x = jnp.array([-1.2, 1.0])
-    ours, state = trajectory(optax_lbfgs.lbfgs(), ROSENBROCK, x, 30)
-    np.testing.assert_allclose(ours, trajectory(optax.lbfgs(), ROSENBROCK, x, 30)[0], atol=1e-7)
-    assert optax.tree.get(state, "count") == 30
+@pytest.mark.parametrize("unit", [1e-7, 1.0, 1e7])
+def test_a_vector_gets_a_diagonal_that_learns_its_units(unit):
+    units = jnp.array([unit, 1.0])
+    iterates, state = trajectory(
+        optax_lbfgs.lbfgs(), lambda x: ROSENBROCK(x / units), jnp.array([-1.2, 1.0]) * units, 90
+    )
+    np.testing.assert_allclose(iterates[-1], units, rtol=1e-2)
+    assert optax.tree.get(state, "count") == 90
+
+
+@both
+@pytest.mark.parametrize("steps", [1, 20], ids=["at each step", "after convergence"])
+def test_a_batch_that_changes_unannounced_freezes_nothing(factory, steps):
+    tx, x = factory(), jnp.zeros(2)
+    step = jax.jit(
+        lambda x, state, c: search_step(tx, lambda x: c + jnp.sum((x - c) ** 2), x, state)
+    )
+    state = tx.init(x)
+    for centre in np.repeat(np.linspace(1, 9, 40 // steps), steps):
+        x, state = step(x, state, centre)
+    np.testing.assert_allclose(x, 9, atol=0.5 if steps == 1 else 1e-3)
+
+
+def test_a_mistyped_keyword_is_refused_and_a_foreign_one_is_not():
+    def loss(x, target=0.0):
+        return jnp.sum((x - target) ** 2)
+
+    tx, x = optax_lbfgs.lbfgs(), jnp.ones(2)
+    update = functools.partial(tx.update, 2 * x, tx.init(x), x, value=2.0, grad=2 * x)
+    with pytest.raises(ValueError, match=r"traget.*Did you mean target"):
+        update(value_fn=loss, traget=5.0)
+    np.testing.assert_allclose(update(value_fn=loss, colour=5.0)[0], -1, atol=1e-5)
+    np.testing.assert_allclose(
+        update(value_fn=functools.partial(loss, target=0.0), targets=5.0)[0], -1, atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("search", [None, BACKTRACK()], ids=["none", "no stored gradient"])
@@ -75,7 +106,10 @@ def test_searches_that_cache_no_gradient(search, x64):
             x += updates
         return x
 
-    ours, theirs = (end(f(0.7, linesearch=search)) for f in (optax_lbfgs.lbfgs, optax.lbfgs))
+    scalar = functools.partial(
+        optax_lbfgs.lbfgs, initial_matrix="scalar" if search else "kronecker"
+    )
+    ours, theirs = (end(f(0.7, 10, linesearch=search)) for f in (scalar, optax.lbfgs))
     np.testing.assert_allclose(ours, theirs, atol=1e-10)
 
 
@@ -171,7 +205,7 @@ def test_bad_settings_are_named(build, cause):
 
 @pytest.mark.parametrize("factory", [optax_lbfgs.lbfgs, optax_lbfgs.bfgs, optax_lbfgs.nonlinear_cg])
 def test_a_step_too_short_to_move_is_a_failure_however_the_loss_rounds(factory):
-    tx, x = factory(1e-25), jnp.ones(3)
+    tx, x = factory(1e-25, linesearch=ZOOM), jnp.ones(3)
     value = jnp.nextafter(jnp.sum(x**2), jnp.inf)
     _, state = tx.update(
         2 * x, tx.init(x), x, value=value, grad=2 * x, value_fn=lambda x: jnp.sum(x**2)

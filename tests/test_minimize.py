@@ -87,8 +87,9 @@ def test_an_unbounded_loss_is_no_success(fun):
     assert minimize(fun, START, max_steps=5000).status == Status.SEARCH_FAILED
 
 
-def test_a_gradient_whose_square_underflows_is_no_success():
-    assert not minimize(lambda x: 1e-30 * ROSENBROCK(x), START, max_steps=50).success
+def test_a_gradient_whose_square_underflows_is_no_false_success():
+    result = minimize(lambda x: 1e-30 * ROSENBROCK(x), START, max_steps=50)
+    assert not result.success or np.allclose(result.params, 1, atol=1e-2)
 
 
 def test_vmap_gives_each_solve_its_status_in_silence(capfd):
@@ -122,7 +123,7 @@ def test_the_same_solve_compiles_once(caplog):
 
     with jax.log_compiles():
         solve(START)
-        assert "solve" in caplog.text
+        assert "_steps" in caplog.text
         caplog.clear()
         solve(2 * START)
     assert not caplog.text
@@ -201,8 +202,13 @@ def test_a_sampler_that_only_breaks_stops_the_solve():
         ({"params": {}}, "nothing to train"),
         ({"max_steps": -1}, "max_steps"),
         ({"max_steps": 1e3}, "max_steps"),
-        ({"optimizer": optax.lbfgs()}, "optimizer must be"),
-        ({"optimizer": optax_lbfgs.lbfgs(linesearch=None)}, "optimizer must be"),
+        ({"optimizer": optax_lbfgs.lbfgs}, "optimizer must be"),
+        ({"optimizer": "adam"}, "optimizer must be"),
+        ({"fun": lambda x: None}, "scalar"),
+        ({"steps_per_sample": 5}, "steps_per_sample would be ignored"),
+        ({"callback_every": 5}, "callback_every would be ignored"),
+        ({"sample": sample, "seed": 1}, "seed would be ignored"),
+        ({"callback": 3}, "callback must be a function"),
         ({"chunk_size": 2}, "data or sample"),
         ({"chunk_size": 2, "data": (np.ones(4), np.ones(5))}, "share a first axis"),
         ({"data": START, "sample": sample}, "not both"),

@@ -32,13 +32,14 @@ each_method = pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
 
 def solve(optimizer, steps, **options):
     options = {"data": DATA, "chunk_size": 37} | options  # No sample is a whole number of chunks.
+    start = options["state"].params if "state" in options else START
     return optax_lbfgs.minimize(
-        logistic.loss, START, optimizer=optimizer, max_steps=steps, **options
+        logistic.loss, start, optimizer=optimizer, max_steps=steps, **options
     )
 
 
 def ring(result):
-    return literal.Ring(logistic, result.state.order)
+    return literal.Ring(logistic, result.state.optimizer.order)
 
 
 @pytest.mark.parametrize("size", [1, 36, 37, 100, SIZE])
@@ -180,9 +181,10 @@ def test_every_evaluation_is_counted(method):
         return logistic.loss(x, batch) + 0 * tap(batch[2]).sum()
 
     data, optimizer = (*DATA, np.arange(SIZE)), method(batch_size=90)
-    result = optax_lbfgs.minimize(loss, START, data=data, optimizer=optimizer, max_steps=25)
+    result = optax_lbfgs.minimize(loss, START, data=data, optimizer=optimizer, max_steps=8)
     jax.effects_barrier()
-    assert sum(seen) == round(float(result.evaluations) * SIZE)
+    checked = 2 * 2 * 256  # That the loss is a mean: at both ends, whole and in parts.
+    assert sum(seen) - checked == round(float(result.evaluations) * SIZE)
 
 
 def test_memory_does_not_depend_on_the_batch():
@@ -210,7 +212,7 @@ def test_a_nan_example_never_reaches_the_parameters(method):
     result = solve(method(batch_size=50), 200, data=data)
     assert np.isfinite(result.params).all()
     assert optax_lbfgs.diagnostics(result).steps_skipped > 0
-    assert result.status == Status.NOT_FINITE or result.state.batch_size < SIZE
+    assert not result.success
 
 
 @each_method

@@ -58,6 +58,8 @@ class BatchStepper:
     The leaves of its carry have a leading axis, with an entry for each of the plan's rates.
     """
 
+    resuming_seconds = 0.0
+
     def __init__(self, problem: Problem, plan: Plan, devices: int, stretch: int) -> None:
         self.problem, self.stretch = problem, stretch
         self._optimizer = functools.partial(optimizers.build, problem, plan)

@@ -15,11 +15,12 @@ import filelock
 import jax
 import orbax.checkpoint as ocp
 
+import optax_lbfgs
 from experiments.errors import UserError
 from experiments.training.records import Outcome, Plan
 from experiments.workloads import Problem
 
-FORMAT = 1
+FORMAT = 2
 _LOCK = "lock"
 
 
@@ -41,11 +42,27 @@ def write_json(path: Path, content: Any) -> None:
     path.with_suffix(".draft").replace(path)
 
 
+def _as_stored() -> ocp.args.StandardRestore:
+    """Reads a checkpoint without a target, whatever devices wrote it."""
+    device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    return ocp.args.StandardRestore(fallback_sharding=device)
+
+
 class RunFolder:
     """Each file appears whole or not at all, so a run may be killed at any moment."""
 
     def __init__(self, path: Path, settings: dict[str, Any]) -> None:
         self.path, self.settings = path.expanduser().absolute(), settings
+
+    @classmethod
+    def of(cls, settings: dict[str, Any], root: Path, path: Path | None) -> "RunFolder":
+        """The folder `path`, or the one for these settings under `root`, in the format it has."""
+        older = settings | {"format": 1}
+        folder = cls(path or root / name_of(older), older)
+        stored = folder._read("settings.json") if folder.path.is_dir() else None
+        if isinstance(stored, dict) and stored.get("format") == 1:
+            return folder
+        return cls(path or root / name_of(settings), settings)
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -80,9 +97,12 @@ class RunFolder:
         with self._manager() as manager:
             if (step := manager.latest_step()) is None:
                 return None
-            parts = {"carry": ocp.args.StandardRestore(fresh), "outcome": ocp.args.JsonRestore()}
-            saved = manager.restore(step, args=ocp.args.Composite(**parts))
-        return saved["carry"], Outcome.of(saved["outcome"])
+            is_current = self.settings["format"] == FORMAT
+            carry = ocp.args.StandardRestore(fresh) if is_current else _as_stored()
+            parts = ocp.args.Composite(carry=carry, outcome=ocp.args.JsonRestore())
+            saved = manager.restore(step, args=parts)
+        carry = saved["carry"] if is_current else optax_lbfgs.upgrade_state(saved["carry"], fresh)
+        return carry, Outcome.of(saved["outcome"])
 
     def save(self, carry: Any, outcome: Outcome) -> None:
         """Replaces the checkpoint."""

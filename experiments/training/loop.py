@@ -36,9 +36,10 @@ def train(
 
     An unfinished run goes on from its checkpoint, and a finished one is only read.
     """
-    settings = folders.settings_of(problem, plan)
-    folder = folders.RunFolder(path or root / folders.name_of(settings), settings)
     optimizers.check(problem, plan)
+    folder = folders.RunFolder.of(folders.settings_of(problem, plan), root, path)
+    if folder.settings["format"] == 1:
+        plan = optimizers.with_defaults_of_format_1(plan)
     with folder.claimed():
         if outcome := folder.finished():
             print(f"{plan.optimizer} has already finished in {folder.path}.", file=sys.stderr)
@@ -95,7 +96,7 @@ def _run(problem: Problem, plan: Plan, folder: folders.RunFolder, devices: int) 
             inputs = stepper.inputs(plan, outcome.done, count)
             outcome.other_seconds += lap()
             carry = jax.block_until_ready(stepper.advance(carry, inputs))
-            outcome.step_seconds += lap()
+            outcome.step_seconds += max(lap() - stepper.resuming_seconds, 0)
             outcome.done += count
             note()
             bar.set_postfix(objective=f"{min(c.final for c in outcome.curves):.4g}", refresh=False)

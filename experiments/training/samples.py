@@ -1,5 +1,6 @@
 """Stretches of steps through `minimize`, for methods that choose their own samples."""
 
+import timeit
 from typing import Any, NamedTuple
 
 import jax
@@ -26,7 +27,13 @@ class Carry(NamedTuple):
 
 
 class SampleStepper:
-    """A step of the plan's budget is worth one batch of evaluated examples."""
+    """A step of the plan's budget is worth one batch of evaluated examples.
+
+    Attributes:
+        resuming_seconds: What a stretch spends on checking the loss anew, and not on steps.
+    """
+
+    resuming_seconds = 0.0
 
     def __init__(self, problem: Problem, plan: Plan, devices: int) -> None:
         self.problem = problem
@@ -48,6 +55,11 @@ class SampleStepper:
         carry = jax.jit(start, out_shardings=self._everywhere)(self.examples)
         jitted = jax.jit(steps, out_shardings=self._everywhere)
         self._advance = jitted.lower(carry, self.examples, np.float32(0)).compile()
+
+        def resume() -> None:
+            jax.block_until_ready(self.advance(carry, np.float32(0)))
+
+        self.resuming_seconds = min(timeit.repeat(resume, number=1, repeat=2))
         return carry
 
     def inputs(self, plan: Plan, start: int, count: int) -> np.float32:

@@ -11,8 +11,8 @@ from optax_lbfgs._tree.algebra import Tree
 
 DECAY = 0.97
 # Each log D_i moves this far towards their mean. Where all variables have one scale, as on a
-# grid, D then stays close to a multiple of the identity.
-SHRINKAGE = 0.3
+# grid, D then stays close to a multiple of the identity. Among many, more stray by chance.
+SHRINKAGE, SHRINKAGE_OF_MANY, MANY = 0.3, 0.7, 1000
 
 
 class Diagonal(NamedTuple):
@@ -63,10 +63,12 @@ class Diagonal(NamedTuple):
         count = algebra.total([k.astype(like.dtype) for k in known], like)
         mean = algebra.total(list(map(jnp.where, known, logs, [0] * len(logs))), like) / count
 
+        most = SHRINKAGE_OF_MANY if sum(x.size for x in logs) > MANY else SHRINKAGE
+
         def entry(log: jax.Array, is_known: jax.Array) -> jax.Array:
             centre = jnp.nan_to_num(mean).astype(log.dtype)
             log = jnp.where(is_known, log, centre)
-            return jnp.exp(log - jnp.clip(log - centre, -SHRINKAGE, SHRINKAGE))
+            return jnp.exp(log - jnp.clip(log - centre, -most, most))
 
         new = Diagonal(a, b, list(map(entry, logs, known)))
         is_sound = (balance > 0) & (balance < jnp.inf)

@@ -6,11 +6,14 @@ import sys
 from pathlib import Path
 
 import chex
+import jax
 import jax.numpy as jnp
+import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
 
+import optax_lbfgs
 from tests.contract.table import TABLE, assert_trained, bowl, compiled_scan, start, step, train
 from tests.support import ROOT, python
 
@@ -61,13 +64,24 @@ def test_a_new_process_continues_bit_for_bit(tmp_path):
 
 def test_the_stored_format_still_opens(entry):
     """Never regenerate these files: users' checkpoints look like them."""
-    tx, path = entry(), ROOT / "tests" / "data" / f"{entry.name}.v1.msgpack"
+    zoom = {"nonlinear_cg": (30, 0.1)}.get(entry.name, (20, 0.9))
+    search = optax.scale_by_zoom_linesearch(
+        zoom[0], curv_rtol=zoom[1], initial_guess_strategy="one"
+    )
+    tx = entry(linesearch=search) if entry.searches else entry()  # As when they were saved.
+    path = ROOT / "tests" / "data" / f"{entry.name}.v1.msgpack"
     saved = serialization.from_bytes(fresh(tx), path.read_bytes())
     chex.assert_trees_all_equal_shapes_and_dtypes(saved, fresh(tx))
     chex.assert_trees_all_close(step(tx, **saved)[0], step(tx, **midway(tx))[0], atol=1e-4)
     params, state = finish(tx, saved)
     chex.assert_trees_all_close(params, finish(tx, midway(tx))[0], atol=1e-4)
     assert_trained(params, state)
+
+    upgraded = optax_lbfgs.upgrade_state(
+        serialization.msgpack_restore(path.read_bytes()), fresh(entry())
+    )
+    chex.assert_trees_all_equal(jax.tree.leaves(upgraded), jax.tree.leaves(saved))
+    assert_trained(*finish(entry(), upgraded))
 
 
 @pytest.mark.parametrize("value", [2, 4, "bfloat16"])

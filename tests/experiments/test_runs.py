@@ -78,6 +78,20 @@ def test_a_folder_of_format_1_still_opens(command, tmp_path):
     np.testing.assert_allclose(result(tmp_path / "old")[1], result(tmp_path / "new")[1], rtol=1e-2)
 
 
+@pytest.mark.parametrize("name", ["lbfgs", "progressive_lbfgs"])
+def test_a_solve_in_a_folder_of_format_1_is_found_and_goes_on(command, tmp_path, name):
+    """Never regenerate these either. They stopped halfway too."""
+    shutil.copytree(ROOT / "tests" / "data" / "runs.v1", tmp_path / "old")
+    before = set((tmp_path / "old").iterdir())
+    assert command(f"train lin-digits --optimizer {name} --steps 100 --output-dir old")[0] == 0
+    assert {path for path in (tmp_path / "old").iterdir() if path.is_dir()} == before
+    (folder,) = (tmp_path / "old").glob(f"lin-digits-{name}-*")
+    (curve,) = json.loads((folder / "result.json").read_text())["curves"]
+    middle = len(curve["steps"]) // 2
+    assert curve["steps"][-1] > curve["steps"][middle] > 0
+    assert curve["objectives"][-1] < curve["objectives"][middle]
+
+
 def test_eight_devices_train_as_one_does(command):
     line = "train mlp-digits --optimizer adam --steps 50 --json --output-dir"
     ends = [json.loads(command(f"{line} {n} --devices {n}")[1])["final_objective"] for n in (1, 8)]
