@@ -18,6 +18,8 @@ COMMANDS = {
     "redrawn-race": "race minimize against SOAP and Adam on redrawn points",
     "minibatch-race": "race mini-batch optimizers to tuned Adam's loss",
     "cutest": "compare minimize with its peers on the CUTEst problems",
+    "fits": "time minimize on many fits, with bounds, and under a gradient",
+    "nist": "check fits and error bars against NIST's certified values",
     "classical": "time lbfgs on classical test functions",
     "benchmark": "time one optimizer step",
     "startup": "time imports and short runs in new processes",

@@ -21,7 +21,7 @@ class Diagnostics(NamedTuple):
         consecutive_skips: How many of those have just come in a row.
         diverged: Whether they number more than `max_consecutive_skips`, so that the last
             update was NaN.
-        search_failed: Whether the last line search and its retry found no lower loss, so
+        search_failed: Whether the last line search and its retries found no lower loss, so
             that the update was zero. Always false without a line search.
     """
 

@@ -9,6 +9,7 @@ import timeit
 import types
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -100,9 +101,9 @@ def _sources(kind: str) -> Sequence[Any]:
     """Imports one folder of sif2jax. Its own `__init__` imports all, which takes a minute."""
     if "sif2jax" not in sys.modules:
         if (spec := importlib.util.find_spec("sif2jax")) is None:
-            raise UserError("cutest needs sif2jax: pip install --group benchmarks.")
-        (root,) = spec.submodule_search_locations or ()
-        for name, folder in (("sif2jax", root), ("sif2jax.cutest", f"{root}/cutest")):
+            raise UserError("cutest needs sif2jax: .venv/bin/python -m pip install sif2jax==0.0.8")
+        root = Path(str(spec.origin)).parent
+        for name, folder in (("sif2jax", str(root)), ("sif2jax.cutest", f"{root}/cutest")):
             sys.modules[name] = types.ModuleType(name)
             sys.modules[name].__path__ = [folder]
     module = importlib.import_module(f"sif2jax.cutest._{kind}_minimisation")

@@ -59,7 +59,7 @@ def score(problem: Problem, records: dict[str, Record]) -> Row:
 def summary(rows: list[Row]) -> str:
     """A table for each half of the problems, and for both."""
     lines = [
-        "| half | problems | solver | solved | its evaluations over the first's: geometric mean | median |",
+        "| half | problems | solver | solved | evaluations over the first's: mean | median |",
         "|---|--:|---|--:|--:|--:|",
     ]
     for half in [*sorted({row.half for row in rows}), "both"]:

@@ -123,7 +123,7 @@ def optimistix_lbfgs(problem: Problem, pairs: int) -> Record:
 
 
 def solvers(is_bounded: bool) -> dict[str, Callable[[Problem], Record]]:
-    """Ours first. SciPy runs with its default history and with our longest, the others with ours."""
+    """Ours first. Each peer gets our longest history, and SciPy its default one too."""
     table: dict[str, Callable[[Problem], Record]] = {
         "minimize": ours,
         "scipy": l_bfgs_b,

@@ -74,13 +74,13 @@ def _jacobian(t: np.ndarray, height: float, centre: float, width: float, _: floa
     return np.stack([bell, height * bell * z / width, height * bell * z**2 / width, t * 0 + 1], 1)
 
 
-def contestants(kind: str) -> dict[str, Solve]:
+def contestants(is_bounded: bool) -> dict[str, Solve]:
     """Ours, with default settings, and then its peers. Optimistix runs at several tolerances."""
 
     def ours(p: jax.Array, y: jax.Array, **options: Any) -> jax.Array:
         return optax_lbfgs.minimize(_loss, p, data=y, max_steps=_MOST_STEPS, **options).params
 
-    if kind == "bounded":
+    if is_bounded:
         bounded = _mapped(lambda p, y: ours(p, y, bounds=(_LOWER, _UPPER)))
         return {"minimize": bounded, "SciPy's L-BFGS-B": _looped(_l_bfgs_b)}
     return {"minimize": _mapped(ours)} | {
@@ -91,7 +91,7 @@ def contestants(kind: str) -> dict[str, Solve]:
     }
 
 
-def race(kind: str, fits: int, points: int, seed: int) -> dict[str, Entry]:
+def race(is_bounded: bool, fits: int, points: int, seed: int) -> dict[str, Entry]:
     """Times each solver on the same curves, from starts up to 30% off."""
     random, dtype = np.random.default_rng(seed), jnp.result_type(float)
     truth = random.uniform([1, -1.5, 0.6, -0.2], [3, 1.5, 1.6, 1], (fits, 4))
@@ -105,7 +105,7 @@ def race(kind: str, fits: int, points: int, seed: int) -> dict[str, Entry]:
         return time.perf_counter() - began, params
 
     losses, seconds = {}, {}
-    for name, solve in contestants(kind).items():
+    for name, solve in contestants(is_bounded).items():
         first, params = timed(solve)
         losses[name] = np.nan_to_num(jax.vmap(_loss)(params, curves), nan=np.inf)
         seconds[name] = statistics.median(timed(solve)[0] for _ in range(3)), first

@@ -58,7 +58,8 @@ class FittedMatrix(NamedTuple):
     """Per layer, P(G) = U [(U^T G V) sqrt(A / B)] V^T.
 
     A tree with no matrix in it gets the scalar H0 or, with `diagonal`, P = sqrt(A / B) entry by
-    entry. That is right in any units, but wants a line search. Without `kronecker`, so does any tree.
+    entry. That is right in any units, but wants a line search. Without `kronecker`, any tree is
+    treated so.
     """
 
     diagonal: bool = False

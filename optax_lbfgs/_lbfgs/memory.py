@@ -108,7 +108,7 @@ class Memory(NamedTuple):
     def pair_report(self) -> PairReport:
         """What has become of the pairs."""
         used = (self.history.rho != 0).astype(jnp.int32)
-        in_use = sum(jnp.unstack(used, axis=-1)) if self.is_tiny else used.sum(-1, jnp.int32)
+        in_use: Any = sum(jnp.unstack(used, axis=-1)) if self.is_tiny else used.sum(-1, jnp.int32)
         return PairReport(
             self.pairs_accepted,
             self.pairs_rejected,

@@ -101,6 +101,7 @@ class Searcher(NamedTuple):
         scale_first_step: Whether a direction made without any pair is scaled to length one.
         matrix: The initial matrix, if the method is L-BFGS.
         uses_values: Whether the loss at both ends of a step corrects the curvature of its pair.
+            A network gains nothing from that, and is left out.
         bounds: As the user gave them.
     """
 
@@ -160,13 +161,14 @@ class Searcher(NamedTuple):
         old = state.direction if attempt is None else state.direction.forget_if(is_retry)
         step, new = self.direction().update(vector, old, params, grad=gradient)
 
-        # Without a pair, a step moves a network by one in all, and other variables by one each.
-        is_own = isinstance(self.linesearch, Wolfe)
-        if is_own and not any(map(is_matrix, jax.tree.leaves(params))):
-            unit = 1 / algebra.largest(step, like)
+        # Without a pair, a step moves a network by at most one in all, as in optax, and other
+        # variables by up to one each, whatever the scale of the loss.
+        if isinstance(self.linesearch, Wolfe) and not _is_network(params):
+            first = unit = 1 / algebra.largest(step, like)
         else:
             unit = jax.lax.rsqrt(algebra.dot(step, step, like))
-        first = (unit if is_own else jnp.minimum(unit, size)) if self.scale_first_step else size
+            first = jnp.minimum(unit, size)
+        first = first if self.scale_first_step else size
         first = jnp.where(is_retry, unit, first)
         is_bare = (new.pair_report().pairs_in_use == 0) & jnp.isfinite(first)
         step = algebra.scale(jnp.where(is_bare, first, size), step)
@@ -251,7 +253,7 @@ class Searcher(NamedTuple):
         bracket, accepted, failed = self.linesearch.judge(bracket, trial, predicted, moved)
         accepted &= ~refresh
 
-        if self.uses_values:
+        if self.uses_values and not _is_network(params):
             factor = jnp.where(accepted, _end_curvature(bracket.start, trial, predicted), 1)
             state = _with_y_scaled(state, box.project(there.gradient, point), factor)
         errors = optax.ZoomLinesearchInfo(
@@ -272,7 +274,7 @@ class Searcher(NamedTuple):
     def _optax_s_search(
         self, evaluate: Evaluate, box: Box, descent: Descent, gradient: Tree, refresh: jax.Array
     ) -> tuple[Descent, jax.Array, jax.Array]:
-        """A whole search at one turn. What it does not keep of its last point is evaluated again."""
+        """A whole search at one turn. What it does not keep of its end is evaluated again."""
         params, here, state, search = descent
 
         def run(_: Any) -> Any:
@@ -296,6 +298,10 @@ class Searcher(NamedTuple):
             search=searched._replace(learning_rate=rate), evaluations=state.evaluations + made
         )
         return Descent(point, there, state, search), accepted, ~accepted
+
+
+def _is_network(params: Tree) -> bool:
+    return any(map(is_matrix, jax.tree.leaves(params)))
 
 
 def _power_of_two(x: jax.Array) -> jax.Array:

@@ -62,7 +62,9 @@ def in_chunks(loss: Loss, size: int, params: Tree, data: Tree) -> Evaluation:
         total, last = optax.tree.zeros_like(jax.eval_shape(lambda: part(0, size)))
         last = [x[:0] for x in last]
     total, stacked = jax.lax.scan(add, total, jnp.arange(whole) * size)
-    joined = (jnp.concatenate([jax.lax.collapse(a, 0, 2), b]) for a, b in zip(stacked, last))  # noqa: B905
+    joined = (
+        jnp.concatenate([jax.lax.collapse(a, 0, 2), b]) for a, b in zip(stacked, last, strict=True)
+    )
     summed = iter(total.extras)
     leaves = [next(joined if is_joined else summed) for is_joined in joins]
     return Evaluation(

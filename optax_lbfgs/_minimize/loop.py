@@ -119,11 +119,7 @@ def _run(problem: Problem, run: Run, watcher: Watcher) -> Run:
     if is_traced(run.task):
         run = jax.lax.while_loop(lambda run: algebra.in_any_lane(~has(run, Task.END)), round_, run)
         if watcher.length is not None:
-            jax.debug.callback(
-                lambda *x: (watcher.show(*x), watcher.close()),
-                run.state.steps - run.began,
-                run.state.here.loss,
-            )
+            jax.debug.callback(watcher.finish, run.state.steps - run.began, run.state.here.loss)
         return run
     while not has(run, Task.END):
         run = round_(run)
@@ -231,7 +227,7 @@ def _fitted(state: SolveState, fresh: SolveState) -> SolveState:
         )
     state = state._replace(here=state.here._replace(extras=blank(fresh.here.extras)))
     if not (state.best and fresh.best) or _shapes(state.best) != _shapes(fresh.best):
-        best = fresh.best and Candidate(state.params, jnp.nan, state.here.extras)
+        best = fresh.best and Candidate(state.params, state.here.loss * jnp.nan, state.here.extras)
         state = state._replace(best=best)
     return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), state, fresh)
 
@@ -286,7 +282,7 @@ def _turn(problem: Problem, run: Run) -> Run:
     turn = solver.step(objective, limits, old, run.work, refresh)
     state, here = turn.state, turn.state.here
 
-    # Only if the loss and gradient are the very ones that it stored does the solver go on as it was.
+    # The solver goes on as it was only if the loss and gradient are the very ones it stored.
     is_new = refresh & turn.is_whole & ~algebra.equal(here[:2], old.here[:2])
     renewed = state._replace(
         optimizer=solver.on_new_loss(state.optimizer),

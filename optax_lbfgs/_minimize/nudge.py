@@ -36,7 +36,7 @@ class Tolerances(NamedTuple):
     def of(
         cls, objective: Objective, params: Tree, loss: jax.Array, stiffness: jax.Array
     ) -> "Tolerances":
-        """`stiffness` is the sum of x² times its curvature, by which x's rounding reaches the loss."""
+        """`stiffness`, the sum of x² times its curvature, takes x's rounding to the loss."""
         eps, coarsest, loss = objective.epsilon, algebra.epsilon(params), jnp.abs(loss)
         spacing = max(coarsest, min(4 * coarsest, 1e-3))
         gradient = RETURN * eps**0.5 * loss + spacing**2 * stiffness
@@ -47,7 +47,7 @@ class Tolerances(NamedTuple):
 
     def at_least(self, floor: jax.Array) -> "Tolerances":
         """With none below `floor`."""
-        return Tolerances(*(jnp.maximum(x, floor) for x in self[:3]), self.spacing)
+        return self._make([*(jnp.maximum(x, floor) for x in self[:3]), self.spacing])
 
 
 class Nudge(NamedTuple):
@@ -118,10 +118,16 @@ class Nudge(NamedTuple):
         steps, slopes = _moduli(algebra.difference(point, params)), _moduli(origin.gradient)
         changes = _moduli(algebra.difference(here.gradient, origin.gradient))
         changes = [jnp.where(s > 0, y, 0) for s, y in zip(steps, changes, strict=True)]
-        shares = [s * jnp.nan_to_num(jnp.fmax(y, g)) for s, y, g in zip(steps, changes, slopes)]  # noqa: B905
+        shares = [
+            s * jnp.nan_to_num(jnp.fmax(y, g))
+            for s, y, g in zip(steps, changes, slopes, strict=True)
+        ]
         change = algebra.total(shares, like)
 
-        terms = [jnp.nan_to_num(v / s * y * v, posinf=0) for v, s, y in zip(x, steps, changes)]  # noqa: B905
+        terms = [
+            jnp.nan_to_num(v / s * y * v, posinf=0)
+            for v, s, y in zip(x, steps, changes, strict=True)
+        ]
         stiffness, loss = jnp.maximum(algebra.total(terms, like), self.stiffness), jnp.abs(like)
         coarsest = algebra.epsilon(params)
         unseen = jnp.where(here.loss == like, abs(rise_by_slopes(params, origin, point, here)), 0)
@@ -133,7 +139,10 @@ class Nudge(NamedTuple):
         wanted = tolerances.gradient / RETURN
 
         is_finite = jnp.isfinite(here.loss + change + stiffness)
-        has_grown = algebra.total([(a > b) * a for a, b in zip(self.sizes, self.safe)], like) > 0  # noqa: B905
+        has_grown = (
+            algebra.total([(a > b) * a for a, b in zip(self.sizes, self.safe, strict=True)], like)
+            > 0
+        )
         is_cliff = ~is_finite | (has_grown & (change > _MOST_FACTOR * wanted))
         each = wanted / sum(leaf.size for leaf in x)
         rows = zip(self.sizes, x, steps, shares, strict=True)
@@ -161,8 +170,9 @@ class Nudge(NamedTuple):
             responds=self.responds | (change > 0) | (loss == 0) | is_fixed,
         )
         back = [
-            jnp.where(has_grown, jnp.minimum(a, b), a / 30) for a, b in zip(self.sizes, self.safe)
-        ]  # noqa: B905
+            jnp.where(has_grown, jnp.minimum(a, b), a / 30)
+            for a, b in zip(self.sizes, self.safe, strict=True)
+        ]
         retreat = self._replace(sizes=back, safe=back, may_grow=jnp.zeros_like(self.may_grow))
         return algebra.where(is_cliff, retreat, new)._replace(rounds=self.rounds + 1), is_settled
 

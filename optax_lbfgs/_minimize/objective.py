@@ -109,7 +109,7 @@ def full_precision() -> contextlib.AbstractContextManager:
 
     An accelerator's default rounds them so coarsely that the noise looks like convergence.
     """
-    return jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest")
+    return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")
 
 
 def called(

@@ -1,4 +1,4 @@
-"""The arguments that `minimize` and `least_squares` share: their checks, and their use."""
+"""The arguments of a solve that concern no one method: their checks, and their use."""
 
 import dataclasses
 from collections.abc import Callable

@@ -30,7 +30,7 @@ from optax_lbfgs._tree import algebra, flat
 from optax_lbfgs._tree.algebra import Tree
 from optax_lbfgs._tree.evaluation import Evaluation
 
-_COARSE = 3e-6
+_COARSE = 3e-6  # A share of the loss.
 _MOST_EVALUATIONS = 500
 _MOST_STEPS = 30  # Of a descent that has come back, or gone lower.
 

@@ -49,8 +49,8 @@ _MESSAGES = {
     ),
     Status.NOT_A_MEAN: (
         "chunk_size and the methods that choose their own samples need a loss that is a mean over "
-        "the examples, and this one is not. Divide a sum, and any penalty beside it, by the "
-        "number of examples: take the mean in fun, and divide the penalty by the size of all the data."
+        "the examples, and this one is not. In place of a sum take the mean, and divide any "
+        "penalty beside it by the number of examples in all the data."
     ),
     Status.BAD_BOUNDS: "A bound is NaN, or a lower bound is above its upper one.",
 }

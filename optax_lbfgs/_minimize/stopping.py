@@ -48,7 +48,7 @@ class Stopping(NamedTuple):
         return cls(*floats, *(jnp.zeros_like(like, jnp.int32) for _ in range(2)))
 
     def at(self, loss: jax.Array, gradient: jax.Array, leverage: jax.Array) -> "Stopping":
-        """Takes note of a point, with the largest entries of its projected gradient g, and of g x."""
+        """Notes a point, with the largest entries of its projected gradient g and g x."""
         first_loss = jnp.where(jnp.isfinite(self.first_loss), self.first_loss, loss)
         # A minimum at zero would be approached until underflow. A bad start only costs a probe.
         eps = float(jnp.finfo(loss.dtype).eps)

@@ -27,12 +27,17 @@ class Watcher:
     length: int | None
     bar: Any = dataclasses.field(default=None, compare=False)
 
-    def show(self, steps: jax.Array, loss: jax.Array) -> None:
+    def show(self, steps: Any, loss: jax.Array) -> None:
         """Moves the bar to so many steps of this call."""
         if self.length is not None:
             self.bar = tqdm(total=self.length, unit="step") if self.bar is None else self.bar
             self.bar.set_postfix(loss=f"{float(loss):.6g}", refresh=False)
             self.bar.update(max(int(steps) - self.bar.n, 0))
+
+    def finish(self, steps: jax.Array, loss: jax.Array) -> None:
+        """Moves the bar for the last time."""
+        self.show(steps, loss)
+        self.close()
 
     def close(self) -> None:
         """Ends the bar."""

@@ -51,7 +51,7 @@ class SamplingMethod(abc.ABC):
         return self
 
     def refreshed(self, loss: FiniteSum, params: Tree, state: Any) -> Any:
-        """The state with all that it keeps of the loss computed again, since that may be another."""
+        """The state with what it keeps of the loss computed again, since that may be another."""
         return state
 
     def reaches(self, length: int) -> bool:
