@@ -123,6 +123,13 @@ def test_hard_starts_are_solved_and_a_restart_succeeds(fun, start, answer):
     assert result.message.startswith("Converged")
 
 
+def test_leaving_a_saddle_moves_no_unused_leaf():
+    start = {"pair": jnp.zeros(2), "unused": jnp.ones(3)}
+    result = minimize(lambda p: (p["pair"].prod() - 1) ** 2, start, max_steps=99)
+    assert (result.success, result.value < 1e-9) == (True, True)
+    np.testing.assert_array_equal(result.params["unused"], 1)
+
+
 def noise(x):
     random = np.random.default_rng(0)
     shape = jax.ShapeDtypeStruct((), x.dtype)

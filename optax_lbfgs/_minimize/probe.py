@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.tree_util import Partial
 
 from optax_lbfgs._lbfgs.diagonal import Diagonal
@@ -59,6 +60,7 @@ class Probe(NamedTuple):
         nudged: The loss where the descent began.
         steepness: The squared gradient there, in the units of the nudge.
         least: The least decrease that a step of the descent has predicted.
+        matters: For each variable, whether its gradient has been other than zero.
     """
 
     params: Tree
@@ -68,6 +70,7 @@ class Probe(NamedTuple):
     nudged: jax.Array
     steepness: jax.Array
     least: jax.Array
+    matters: Tree
     phase: jax.Array
     evaluations: jax.Array
 
@@ -78,17 +81,8 @@ class Probe(NamedTuple):
         state = _searcher(params, zero).start(params)
         descent = Descent(params, here, state, Search.none(params, zero))
         none = jnp.zeros_like(zero, jnp.int32)
-        return cls(
-            params,
-            here,
-            Nudge.first(params, zero, seed),
-            descent,
-            zero,
-            zero,
-            zero + jnp.inf,
-            none,
-            none,
-        )
+        nudge, matters = Nudge.first(params, zero, seed), optax.tree.zeros_like(params, bool)
+        return cls(params, here, nudge, descent, zero, zero, zero + jnp.inf, matters, none, none)
 
     def is_running(self) -> jax.Array:
         """Whether it has no verdict yet."""
@@ -96,13 +90,7 @@ class Probe(NamedTuple):
 
     def lower_point(self) -> Tree:
         """Where it ended, but with no variable moved on which the loss has shown no dependence."""
-        return algebra.map_leaves(
-            lambda x, old, a, b: jnp.where((a == 0) & (b == 0) & (self.steepness == 0), old, x),
-            self.descent.params,
-            self.params,
-            self.origin.gradient,
-            self.descent.here.gradient,
-        )
+        return jax.tree.map(jnp.where, self.matters, self.descent.params, self.params)
 
     def advance(self, objective: Objective) -> "Probe":
         """Evaluates the loss once."""
@@ -115,7 +103,8 @@ class Probe(NamedTuple):
             ~descends,
         )
         descent = descent._replace(state=searcher.counted(descent.state, ended))
-        probe = self._replace(descent=descent, evaluations=self.evaluations + 1)
+        matters = jax.tree.map(lambda m, g: m | (g != 0), self.matters, descent.here.gradient)
+        probe = self._replace(descent=descent, matters=matters, evaluations=self.evaluations + 1)
         probe = algebra.when(~descends, lambda probe: probe._prepared(objective), probe)
         is_spent = probe.evaluations >= _MOST_EVALUATIONS
         verdict = probe._verdict(objective, is_spent)

@@ -24,8 +24,9 @@ def trainable(params: Tree) -> Tree:
             kind = getattr(leaf, "dtype", type(leaf).__name__)
             raise ValueError(
                 f"params{jax.tree_util.keystr(path)} has type {kind}, but parameters must be "
-                "floating-point or complex, not integer or anything else. Cast it, or leave it "
-                "out with optax.masked (in Equinox: eqx.filter(model, eqx.is_inexact_array))."
+                "floating-point or complex, not integer or anything else. Cast it, or take it out "
+                "of params. For init and update, optax.masked hides it, and in Equinox so does "
+                "eqx.filter(model, eqx.is_inexact_array)."
             )
         return jnp.asarray(leaf) if jnp.size(leaf) else None
 
