@@ -148,6 +148,7 @@ FAULTS = {
     "a missing variable": lambda x: jnp.sum((x[1:] - 1) ** 2) + jax.lax.stop_gradient(x[0] ** 2),
     "no gradient": lambda x: jnp.sum(jnp.round(x) ** 2),
     "random": lambda x: jnp.sum((x - 1) ** 2) + 0.01 * noise(x),
+    "an edge": lambda x: jnp.sum(jnp.where(x > 1, x, jnp.nan)),
     "a plateau": lambda x: 1 - jnp.exp(-jnp.sum((x - 100) ** 2)),
 }
 

@@ -79,7 +79,7 @@ def solve(problem: Problem, params: Tree, state: SolveState | None, watcher: Wat
     # Outside `jit`, calls with other budgets can share their compiled segments.
     room = length if is_traced((problem, params, state)) else 1 << max(length.bit_length(), 12)
     run = _begin(problem, params, state, room)
-    if is_traced(run.task):
+    if is_traced(run):
         run = _run_traced(problem, run, watcher)
     else:
         with contextlib.closing(watcher):

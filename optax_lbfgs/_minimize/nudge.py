@@ -59,7 +59,8 @@ class Nudge(NamedTuple):
         shares: The change in the loss that is due to each variable at `sizes`.
         stiffness: x.Hx from the first round, by which the rounding of x reaches the loss.
         unseen: The largest change that the gradient has shown and the loss has not.
-        responds: Whether the loss is zero, or the gradient anywhere has been other than zero.
+        responds: False on a plateau other than zero, and where the edge of the loss's domain
+            leaves no room for a nudge that would show anything.
         may_grow: False once growing has led out of the loss's domain, or up a cliff.
     """
 
@@ -160,6 +161,7 @@ class Nudge(NamedTuple):
             return jnp.fmax(share * (size / step) ** 2, mean).clip(max=_MOST_FACTOR * mean)
 
         is_fixed = (self.rounds > 0) & algebra.equal(point, params)
+        is_cramped = ~self.may_grow & (change < 100 * tolerances.gradient)
         new = self._replace(
             sizes=algebra.where(is_settled, self.sizes, sizes),
             safe=self.sizes,
@@ -167,7 +169,7 @@ class Nudge(NamedTuple):
             stiffness=jnp.where(self.rounds == 0, stiffness, self.stiffness),
             unseen=unseen,
             tolerances=tolerances,
-            responds=self.responds | (change > 0) | (loss == 0) | is_fixed,
+            responds=(self.responds | (change > 0) | (loss == 0) | is_fixed) & ~is_cramped,
         )
         back = [
             jnp.where(has_grown, jnp.minimum(a, b), a / 30)
