@@ -83,7 +83,7 @@ def _setting(value: Any) -> Hashable:
         return _setting(sorted(value.items()))
     if isinstance(value, tuple | list):
         return tuple(map(_setting, value))
-    if hasattr(value, "__array__"):
+    if hasattr(value, "__array__") and not isinstance(value, type):
         is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
         return value.shape, np.asarray(jax.random.key_data(value) if is_key else value).tobytes()
     return value
