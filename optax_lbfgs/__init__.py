@@ -19,7 +19,9 @@ from optax_lbfgs._methods.sqn import sqn
 from optax_lbfgs._methods.stochastic_lbfgs import scale_by_stochastic_lbfgs, stochastic_lbfgs
 from optax_lbfgs._methods.svrg_lbfgs import svrg_lbfgs
 from optax_lbfgs._methods.whitened_lbfgs import whitened_lbfgs
+from optax_lbfgs._minimize.least_squares import least_squares
 from optax_lbfgs._minimize.minimize import minimize
+from optax_lbfgs._minimize.redraw import sample_by_residual
 from optax_lbfgs._minimize.result import Result, Status
 from optax_lbfgs._minimize.uncertainty import covariance, standard_errors
 from optax_lbfgs._tree.sharding import state_shardings
@@ -35,6 +37,7 @@ __all__ = [
     "covariance",
     "diagnostics",
     "lbfgs",
+    "least_squares",
     "minimize",
     "momentum_lbfgs",
     "new_objective",
@@ -44,6 +47,7 @@ __all__ = [
     "parts",
     "progressive_lbfgs",
     "progressive_sgd",
+    "sample_by_residual",
     "scale_by_stochastic_lbfgs",
     "shampoo",
     "soap",

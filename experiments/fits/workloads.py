@@ -25,6 +25,7 @@ class Fit(NamedTuple):
         loss: Maps parameters and examples to a mean loss.
         error: Maps parameters to an error that the loss does not see.
         points: The usual count of examples.
+        residuals: If the loss is their mean square, maps parameters and examples to them.
     """
 
     init: Callable[[jax.Array], Any]
@@ -32,6 +33,7 @@ class Fit(NamedTuple):
     loss: Callable[[Any, Any], jax.Array]
     error: Callable[[Any], jax.Array]
     points: int
+    residuals: Callable[[Any, Any], jax.Array] | None = None
 
 
 def _network(*widths: int) -> Any:
@@ -81,6 +83,7 @@ def _field_fit(
         loss=lambda params, z: jnp.mean(residual(field(params), z) ** 2),
         error=error,
         points=points,
+        residuals=lambda params, z: residual(field(params), z),
     )
 
 

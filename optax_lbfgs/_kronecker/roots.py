@@ -13,7 +13,7 @@ import numpy as np
 import optax
 
 from optax_lbfgs._tree import algebra
-from optax_lbfgs._tree.algebra import matmul
+from optax_lbfgs._tree.algebra import matmul, squares
 
 DAMPING = 0.015  # Relative to the mean eigenvalue.
 DECAY = 0.4  # Of the Gram matrix, at each refresh.
@@ -166,11 +166,6 @@ def tall_qr(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
     )
     q, r = jnp.linalg.qr(tops.reshape(-1, rank))
     return matmul(blocks, q.reshape(count, rank, rank)).reshape(-1, rank)[:length], r
-
-
-def squares(x: jax.Array) -> jax.Array:
-    """The squared modulus of each entry."""
-    return (x * x.conj()).real
 
 
 def _adjoint(matrix: jax.Array) -> jax.Array:

@@ -16,7 +16,7 @@ from optax_lbfgs import _checks as checks
 from optax_lbfgs._guard import Skips, count_if
 from optax_lbfgs._kronecker import roots
 from optax_lbfgs._kronecker.layers import from_stacks, to_stacks
-from optax_lbfgs._kronecker.roots import Root, squares
+from optax_lbfgs._kronecker.roots import Root
 from optax_lbfgs._lbfgs.averages import WindowMeans
 from optax_lbfgs._lbfgs.memory import PairReport
 from optax_lbfgs._lbfgs.safeguards import RelativeDamping
@@ -280,4 +280,4 @@ def _learn_scales(
 
 
 def _size(layer: jax.Array) -> jax.Array:
-    return jnp.sqrt(squares(layer).mean())
+    return jnp.sqrt(algebra.squares(layer).mean())

@@ -47,7 +47,8 @@ class Tolerances(NamedTuple):
 
     def at_least(self, floor: jax.Array) -> "Tolerances":
         """With none below `floor`."""
-        return self._make([*(jnp.maximum(x, floor) for x in self[:3]), self.spacing])
+        gradient, loss, noise = (jnp.maximum(x, floor) for x in self[:3])
+        return Tolerances(gradient, loss, noise, self.spacing)
 
 
 class Nudge(NamedTuple):

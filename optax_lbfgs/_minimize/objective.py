@@ -86,9 +86,13 @@ class Objective:
         epsilon = algebra.epsilon([*types, evaluate.shapes.loss])
         return cls(evaluate, data, box, draw, scorer, gap, single, epsilon)
 
-    def on(self, batch: Tree) -> Evaluate:
-        """The loss on the batch that a solve holds, or on `data`."""
-        return lambda params: self.evaluate(params, self.data if self.draw is None else batch)
+    def batch(self, held: Tree) -> Tree:
+        """The batch that a solve holds, or `data`."""
+        return self.data if self.draw is None else held
+
+    def on(self, held: Tree) -> Evaluate:
+        """The loss on that batch."""
+        return lambda params: self.evaluate(params, self.batch(held))
 
     def is_mean(self, params: Tree, batch: Tree) -> jax.Array:
         """False if the loss must be a mean over the examples, and is not one near `params`.
@@ -100,7 +104,7 @@ class Objective:
         shares = algebra.random_like(jax.random.key(0), params)
         nudge = jax.tree.map(lambda x, share: _NUDGE * algebra.widen(x) * share, params, shares)
         near = self.box.clip(algebra.moved(params, nudge))
-        gap, size = self.gap_from_mean(near, self.data if self.draw is None else batch)
+        gap, size = self.gap_from_mean(near, self.batch(batch))
         return ~(gap > max(self.epsilon, algebra.epsilon(params)) ** 0.5 * size)
 
 

@@ -90,8 +90,9 @@ class Options:
             checks.integer("chunk_size", chunk_size, 1, checks.MAX_COUNT)
             if self.data is None and self.sample is None:
                 raise ValueError("chunk_size needs examples to split: pass data or sample.")
+        sees_params = self.sample_sees_params or hasattr(self.sample, "sees_params")
         sample: Any = self.sample and (
-            lambda index, x: self.sample(index, *[join(x)][: self.sample_sees_params])  # type: ignore[misc]
+            lambda index, x: self.sample(index, *[join(x)][:sees_params])  # type: ignore[misc]
         )
         validate: Any = self.validation_fn and (lambda x: self.validation_fn(join(x)))  # type: ignore[misc]
         box = Box.of(bounds, params)

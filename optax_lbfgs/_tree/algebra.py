@@ -98,6 +98,11 @@ def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(a, b, precision="highest")
 
 
+def squares(x: jax.Array) -> jax.Array:
+    """The squared modulus of each entry."""
+    return (x * x.conj()).real
+
+
 def difference(a: Tree, b: Tree) -> Tree:
     """a - b."""
     return jax.tree.map(lambda x, y: widen(x) - widen(y), a, b)

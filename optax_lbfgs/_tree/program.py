@@ -53,6 +53,15 @@ class Program:
         """Those of its outputs."""
         return self.code.shapes
 
+    def uses(self, primitive: str) -> bool:
+        """Whether an operation of this name is anywhere in it."""
+
+        def holds(jaxpr: Any) -> bool:
+            names = (equation.primitive.name for equation in jaxpr.eqns)
+            return primitive in names or any(map(holds, core.subjaxprs(jaxpr)))
+
+        return holds(self.code.jaxpr)
+
     def __call__(self, *arguments: Tree) -> Tree:
         outputs = jax.core.eval_jaxpr(self.code.jaxpr, self.captured, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(self.code.outputs, map(jnp.asarray, outputs))
