@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 import optax_lbfgs
 from experiments.errors import UserError
 from experiments.kfac import kfac
+from experiments.thesis import published
 from experiments.training.records import Plan
 from experiments.workloads import Problem
 
@@ -139,7 +140,10 @@ def with_defaults_of_format_1(plan: Plan) -> Plan:
         "lbfgs": {"memory_size": 10, "linesearch": zoom(20, initial_guess_strategy="one")},
         "bfgs": {"linesearch": zoom(20, initial_guess_strategy="one")},
         "nonlinear_cg": {"linesearch": zoom(30, curv_rtol=0.1, initial_guess_strategy="one")},
+        "shampoo": {"layer_axes": optax_lbfgs.LayerAxes(outputs=0)},
     }
+    for name in ("stochastic_lbfgs", "cautious_lbfgs", "online_lbfgs"):
+        old[name] = published.THRESHOLD
     return dataclasses.replace(plan, options=old.get(plan.optimizer, {}) | plan.options)
 
 

@@ -13,7 +13,7 @@ from flax import linen as nn
 from experiments.data import bundled, images
 from experiments.data.dataset import Dataset
 from experiments.models.convolutional import VGG11, ResNet18, SmallConvNet
-from experiments.models.dense import Autoencoder, Classifier
+from experiments.models.dense import Autoencoder, Classifier, WordModel
 from experiments.models.transformer import Transformer
 
 Examples = tuple[jax.Array, jax.Array]
@@ -129,4 +129,6 @@ WORKLOADS = {
     ),
     "cnn-cifar10": Workload(images.cifar10, SmallConvNet, 1000, 128),
     "transformer-text": Workload(bundled.text, Transformer, 1000, 32, "continue"),
+    "embedding-words": Workload(bundled.words, WordModel, 2000, 128, "continue"),
+    "mlp-tumours": Workload(bundled.tumours, _MLP, 2000, 64),
 }

@@ -120,3 +120,12 @@ def optional_size(name: str, value: int | None, least: int = 1) -> int | None:
         return None
     integer(name, value, least, MAX_COUNT)
     return int(value)
+
+
+def same_layers(wanted: Any, stored: Any) -> None:
+    """Requires that the state's Kronecker factors were made for these layers."""
+    if wanted != stored:
+        raise ValueError(
+            "The optimizer's state was made for other layer_axes. Restore a checkpoint with the "
+            "settings that saved it, or open it with upgrade_state."
+        )

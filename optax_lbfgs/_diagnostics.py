@@ -23,6 +23,10 @@ class Diagnostics(NamedTuple):
             update was NaN.
         search_failed: Whether the last line search and its retries found no lower loss, so
             that the update was zero. Always false without a line search.
+
+    Examples:
+        >>> optax_lbfgs.Diagnostics._fields[:2]
+        ('pairs_accepted', 'pairs_rejected')
     """
 
     pairs_accepted: jax.Array
@@ -45,6 +49,11 @@ def diagnostics(state: Any) -> Diagnostics:
 
     Raises:
         ValueError: If `state` holds no such optimizer, or several.
+
+    Examples:
+        >>> result = optax_lbfgs.minimize(jnp.cosh, 3.0, max_steps=3)
+        >>> int(optax_lbfgs.diagnostics(result).pairs_accepted)
+        2
     """
 
     def is_ours(node: Any) -> bool:

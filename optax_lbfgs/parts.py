@@ -21,8 +21,9 @@ from optax_lbfgs._lbfgs.safeguards import (
     RelativeDamping,
 )
 from optax_lbfgs._lbfgs.scalar_matrix import ScalarMatrix
-from optax_lbfgs._lbfgs.sources import ConsecutiveSteps, HighestCurvature, RawGradients, SameBatch
+from optax_lbfgs._lbfgs.sources import ConsecutiveSteps, RawGradients, SameBatch
 from optax_lbfgs._lbfgs.transformation import scale_by_parts
+from optax_lbfgs._methods.stochastic_lbfgs import HighestCurvature
 from optax_lbfgs._tree.call import Call
 
 __all__ = [

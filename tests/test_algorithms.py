@@ -15,6 +15,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 
 SHAPES = {"kernel": (3, 2, 2), "bias": (5,), "scalar": ()}
 RATE = 0.05
+THESIS = {"cautious_threshold": 0.01}
 
 
 def compare(tx, reference, steps, noise):
@@ -57,14 +58,14 @@ def compare(tx, reference, steps, noise):
 )
 def test_algorithm_4(window, history, momentum):
     tx = optax_lbfgs.stochastic_lbfgs(
-        RATE, update_frequency=window, history_size=history, momentum=momentum
+        RATE, update_frequency=window, history_size=history, momentum=momentum, **THESIS
     )
     compare(tx, literal.Algorithm4(history, window, momentum), 60 * window, noise=0.01)
 
 
 @pytest.mark.parametrize("history", [1, 4, 23])
 def test_algorithm_3(history):
-    tx = optax_lbfgs.cautious_lbfgs(RATE, history_size=history)
+    tx = optax_lbfgs.cautious_lbfgs(RATE, history_size=history, **THESIS)
     compare(tx, literal.Algorithm3(history), 90, noise=0.01)
 
 

@@ -32,12 +32,10 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize(
-    "name", [x for x in optax_lbfgs.__all__ if ">>>" in (getattr(optax_lbfgs, x).__doc__ or "")]
-)
-def test_the_docstrings_examples_run(name):
+@pytest.mark.parametrize("name", optax_lbfgs.__all__)
+def test_each_docstring_has_an_example_that_runs(name):
+    public = optax_lbfgs.parts.scale_by_parts if name == "parts" else getattr(optax_lbfgs, name)
     names = {"jax": jax, "jnp": jax.numpy, "optax": optax, "optax_lbfgs": optax_lbfgs}
-    test = doctest.DocTestParser().get_doctest(
-        getattr(optax_lbfgs, name).__doc__, names, name, None, 0
-    )
+    test = doctest.DocTestParser().get_doctest(public.__doc__, names, name, None, 0)
+    assert test.examples
     assert doctest.DocTestRunner().run(test).failed == 0

@@ -19,6 +19,7 @@ from optax_lbfgs._lbfgs.memory import Memory
 from optax_lbfgs._lbfgs.safeguards import CautiousTest
 from tests.contract.test_sharding import make_mesh
 from tests.literal import thesis as literal
+from optax_lbfgs._kronecker.layout import Layout
 from tests.support import all_finite, flat, random_tree
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -78,9 +79,9 @@ def test_h_matches_dense_matrices():
 def test_a_bias_joins_its_kernel_and_comes_back():
     layer = random_tree({"kernel": (2, 3, 4), "bias": (4,), "scale": (4,)})
     tree = {"joined": layer, "apart": random_tree({"kernel": (3, 4), "bias": (3,)})}
-    layers = matrices.to_layers(tree)
+    layers = matrices.to_layers(tree, Layout())
     assert [layer.shape for layer in layers] == [(1, 3), (3, 4), (7, 4), (1, 4)]
-    np.testing.assert_array_equal(flat(matrices.from_layers(layers, tree)), flat(tree))
+    np.testing.assert_array_equal(flat(matrices.from_layers(layers, tree, Layout())), flat(tree))
 
 
 def test_long_axes_stay_unrotated():

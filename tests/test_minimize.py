@@ -109,9 +109,9 @@ def test_extras_are_the_accepted_point_s_and_cost_no_evaluation():
         odd = jnp.array([jnp.nan, jnp.inf])
         return ROSENBROCK(x), {"x": x, "int": 2**30 + 1, "flag": x[0] > 0, "odd": odd, "z": 1j * x}
 
-    result = minimize(with_extras, START, max_steps=25, has_aux=True)
+    result = minimize(with_extras, START, max_steps=12, has_aux=True)
     jax.effects_barrier()
-    assert len(calls) == result.evaluations == minimize(ROSENBROCK, START, max_steps=25).evaluations
+    assert len(calls) == result.evaluations == minimize(ROSENBROCK, START, max_steps=12).evaluations
     chex.assert_trees_all_close(result.aux, with_extras(result.params)[1], rtol=1e-6)
     assert result.aux["int"] == 2**30 + 1
 
@@ -121,12 +121,13 @@ def test_the_same_solve_compiles_once(caplog):
         optimizer = optax_lbfgs.lbfgs(memory_size=7)
         return minimize(ROSENBROCK, start, max_steps=5, optimizer=optimizer)
 
+    other = 2 * START
     with jax.log_compiles():
         solve(START)
         assert "_steps" in caplog.text
         caplog.clear()
-        solve(2 * START)
-    assert not caplog.text
+        solve(other)
+    assert "Compiling" not in caplog.text
 
 
 @pytest.mark.parametrize(

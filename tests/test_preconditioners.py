@@ -19,7 +19,8 @@ def compare(tx, shapes, twins, weight_decay):
         grads = random_tree(shapes, seed, jnp.float64)
         updates, state = update(grads, state, params)
         for key, twin in twins.items():
-            expected = -0.1 * (twin.step(np.asarray(grads[key])) + weight_decay * params[key])
+            direction = twin.step(np.asarray(grads[key]))
+            expected = -0.1 * (direction + direction.any() * weight_decay * params[key])
             np.testing.assert_allclose(updates[key], expected, atol=1e-8, err_msg=key)
 
 
@@ -33,11 +34,17 @@ def test_shampoo(longest, fold):
 
 
 @pytest.mark.parametrize(
-    ("shape", "folded"),
-    [((32, 16, 3, 3), [32, 144]), ((3, 3, 16, 32), [9, 512]), ((32, 32), [1024])],
+    ("name", "shape", "axes", "folded"),
+    [
+        ("weight", (64, 64, 3, 3), None, [64, 576]),
+        ("kernel", (3, 3, 64, 64), None, [576, 64]),
+        ("kernel", (3, 3, 16, 32), optax_lbfgs.LayerAxes(outputs=0), [9, 512]),
+        ("kernel", (32, 32), None, [1024]),
+    ],
 )
-def test_shampoo_folds_from_the_last_axis(shape, folded):
-    state = jax.eval_shape(optax_lbfgs.shampoo(0.1, fold=True).init, jnp.zeros(shape))
+def test_shampoo_folds_as_in_pytorch_s_layout(name, shape, axes, folded):
+    tx = optax_lbfgs.shampoo(0.1, fold=True, layer_axes=axes)
+    state = jax.eval_shape(tx.init, {name: jnp.zeros(shape)})
     assert [len(x) for x in jax.tree.leaves(state[0].factors)[::2]] == folded
 
 

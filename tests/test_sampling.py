@@ -87,7 +87,10 @@ def test_progressive_sgd_matches_numpy_and_grows_as_the_gradient_shrinks(test):
 @pytest.mark.parametrize("overlap", [1, 0.25])
 def test_progressive_lbfgs_matches_numpy(overlap):
     settings = {"batch_size": 40, "theta": 0.5, "variance_size": 50, "least_growth": 1.25}
-    result = solve(progressive_lbfgs(history_size=3, overlap=overlap, **settings), 16)
+    optimizer = progressive_lbfgs(
+        history_size=3, overlap=overlap, initial_matrix="scalar", **settings
+    )
+    result = solve(optimizer, 16)
     growth = {"test": "inner_product", "theta": 0.5, "subset": 50, "least": 1.25}
     x, size = literal.progressive_lbfgs(ring(result), START, 16, 40, 3, overlap, **growth)
     np.testing.assert_allclose(result.params, x, atol=1e-9)

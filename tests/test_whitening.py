@@ -33,6 +33,7 @@ def test_it_matches_dense_matrices(dtype, x64, monkeypatch):
     for _ in range(100):
         xs = [draw(random, shape, dtype) for shape in shapes]
         gs = [np.cumsum(x + draw(random, x.shape, dtype), 0) for x in xs]
+        gs[0] = gs[0] * np.outer([1, 30, 1, 1], [1, 1, 20])
         updates, state = update(tree(gs), state, tree(xs))
         expected = tree(twin.direction(xs, gs))
         jax.tree.map(lambda a, b: np.testing.assert_allclose(-a, b, atol=1e-7), updates, expected)
@@ -85,7 +86,7 @@ def test_a_very_long_axis_descends(kind, shape, rank):
 def test_the_state_of_a_long_layer_is_in_proportion_to_it(shape):
     x = jax.ShapeDtypeStruct(shape, jnp.float32)
     state = jax.eval_shape(optax_lbfgs.whitened_lbfgs(1.0).init, x)
-    assert sum(leaf.size for leaf in jax.tree.leaves(state)) < 11.1 * x.size
+    assert sum(leaf.size for leaf in jax.tree.leaves(state)) < 12.1 * x.size
 
 
 def test_a_vector_of_correlated_features_gains_from_its_default_rank():

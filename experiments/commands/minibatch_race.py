@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
         print("Left out: kfac needs `pip install --group kfac`.", file=sys.stderr)
         names.remove("kfac")
     problems = [
-        Problem(name, None if name.endswith("text") else arguments.data_dir)
+        Problem(name, arguments.data_dir if name.endswith(("mnist", "cifar10")) else None)
         for name in arguments.workload or COURSES
     ]
     print(

@@ -10,7 +10,7 @@ Splits: TypeAlias = tuple[Split, Split | None]  # For training, and held out.
 
 
 class Dataset(NamedTuple):
-    """Inputs as bytes, with the mean and deviation that normalise them.
+    """Inputs, with the mean and deviation that normalise them.
 
     `is_subset` says that the training set is not the whole of the one that it is named after.
     """

@@ -17,6 +17,8 @@ COURSES = {
     "transformer-text": {8: 2000, 48: 600},
     "cnn-cifar10": {32: 2000, 256: 600},
     "lin-mnist": {64: 4000, 1024: 1000},
+    "mlp-tumours": {64: 4000},
+    "embedding-words": {128: 4000},
 }
 BASELINE, OURS = "adamw", "whitened_lbfgs"
 VARIANTS = (OURS, "no-pairs", "history")

@@ -21,6 +21,18 @@ class Classifier(nn.Module):
         return dense(x, self.classes)
 
 
+class WordModel(nn.Module):
+    """A classifier on an embedding, of whose rows a batch touches few."""
+
+    classes: int
+    rows: int = 4096
+
+    @nn.compact
+    def __call__(self, ranks: jax.Array, training: bool) -> jax.Array:
+        vectors = nn.Embed(self.rows, 16)(ranks.clip(max=self.rows - 1))
+        return Classifier(self.classes, (64,))(vectors, training)
+
+
 class Perceptron(nn.Module):
     """Dense layers of the given widths, with tanh between them."""
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 WORKLOADS = ("lin-mnist", "vgg11-cifar10", "resnet18-cifar100")
+THRESHOLD = {"cautious_threshold": 0.01}
 
 
 def _settings(
@@ -12,8 +13,8 @@ def _settings(
         "sgdm": {"learning_rate": sgdm},
         "adam": {"learning_rate": adam},
         "shampoo": {"learning_rate": shampoo[0], "update_frequency": shampoo[1]},
-        "online_lbfgs": {"learning_rate": 1.0, "convex": convex},
-        "stochastic_lbfgs": {"learning_rate": ours[0], "update_frequency": ours[1]},
+        "online_lbfgs": {"learning_rate": 1.0, "convex": convex} | THRESHOLD,
+        "stochastic_lbfgs": {"learning_rate": ours[0], "update_frequency": ours[1]} | THRESHOLD,
     }
 
 

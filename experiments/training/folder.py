@@ -17,6 +17,7 @@ import orbax.checkpoint as ocp
 
 import optax_lbfgs
 from experiments.errors import UserError
+from experiments.thesis import published
 from experiments.training.records import Outcome, Plan
 from experiments.workloads import Problem
 
@@ -57,11 +58,15 @@ class RunFolder:
     @classmethod
     def of(cls, settings: dict[str, Any], root: Path, path: Path | None) -> "RunFolder":
         """The folder `path`, or the one for these settings under `root`, in the format it has."""
-        older = settings | {"format": 1}
-        folder = cls(path or root / name_of(older), older)
-        stored = folder._read("settings.json") if folder.path.is_dir() else None
-        if isinstance(stored, dict) and stored.get("format") == 1:
-            return folder
+        # Format 1 left out the thesis's threshold, which was its default.
+        implied = {k: v for k, v in settings["options"].items() if published.THRESHOLD != {k: v}}
+        for options in (settings["options"], implied):
+            older = settings | {"format": 1, "options": options}
+            folder = cls(path or root / name_of(older), older)
+            stored = folder._read("settings.json") if folder.path.is_dir() else None
+            is_old = isinstance(stored, dict) and stored.get("format") == 1
+            if is_old and (options is implied or stored == older):
+                return folder
         return cls(path or root / name_of(settings), settings)
 
     @contextlib.contextmanager

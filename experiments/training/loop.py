@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-import json
 import math
+import pickle
 import sys
 import time
 from pathlib import Path
@@ -57,7 +57,7 @@ def _run(problem: Problem, plan: Plan, folder: folders.RunFolder, devices: int) 
         stepper = SampleStepper(problem, plan, devices)
     else:
         shape = dataclasses.replace(plan, rates=[None] * len(plan.rates), seed=0)
-        stepper = _batch_stepper(problem, json.dumps(dataclasses.asdict(shape)), devices, stretch)
+        stepper = _batch_stepper(problem, pickle.dumps(shape), devices, stretch)
     try:
         carry, outcome = stepper.init(plan), Outcome([Curve() for _ in plan.rates])
     except ValueError as error:  # The optimizer does not fit the model or the data.
@@ -115,9 +115,9 @@ def _run(problem: Problem, plan: Plan, folder: folders.RunFolder, devices: int) 
 
 
 @functools.lru_cache(maxsize=1)
-def _batch_stepper(problem: Problem, plan: str, devices: int, stretch: int) -> BatchStepper:
+def _batch_stepper(problem: Problem, plan: bytes, devices: int, stretch: int) -> BatchStepper:
     """Plans in a row that differ only in their rates and seed compile once."""
-    return BatchStepper(problem, Plan(**json.loads(plan)), devices, stretch)
+    return BatchStepper(problem, pickle.loads(plan), devices, stretch)
 
 
 @jax.jit

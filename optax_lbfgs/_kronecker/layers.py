@@ -1,27 +1,23 @@
 """A tree of parameters, seen as matrices that are whole on each device."""
 
+import itertools
 import math
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import DictKey, GetAttrKey
+import numpy as np
 
 from optax_lbfgs._kronecker import factors as kronecker
-from optax_lbfgs._tree.algebra import Tree, widen
+from optax_lbfgs._kronecker.layout import Layer, Layout
+from optax_lbfgs._tree.algebra import Tree
 from optax_lbfgs._tree.sharding import as_leaf, whole
 
-_BIAS_OF = {"kernel": "bias", "w": "b"}  # Flax's names, and Haiku's.
 _LONGEST_AXIS, _LONGEST_VECTOR = 1024, 128  # Longer ones stay unrotated.
-
-
-def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
-    """All leading axes by the last axis. A vector is one row."""
-    return math.prod(shape[:-1]), math.prod(shape[-1:])
 
 
 def is_matrix(leaf: jax.Array) -> bool:
     """Whether the leaf has several rows and several columns."""
-    return min(matrix_shape(leaf.shape)) > 1
+    return min(math.prod(leaf.shape[:-1]), math.prod(leaf.shape[-1:])) > 1
 
 
 def layer_factors(matrix: jax.Array) -> kronecker.Axes:
@@ -29,62 +25,78 @@ def layer_factors(matrix: jax.Array) -> kronecker.Axes:
     return kronecker.identity(matrix, _LONGEST_AXIS if is_matrix(matrix) else _LONGEST_VECTOR)
 
 
-def as_matrix(leaf: jax.Array) -> jax.Array:
-    """The whole leaf as a matrix."""
-    return whole(leaf).reshape(matrix_shape(leaf.shape))
+def to_layers(tree: Tree, layout: Layout) -> list[jax.Array]:
+    """A matrix for each layer, of its inputs by its outputs, with its bias as the last row."""
+    return [matrix for stack in _stacks(tree, layout.layers(tree)) for matrix in jnp.unstack(stack)]
 
 
-def to_layers(tree: Tree) -> list[jax.Array]:
-    """A matrix per leaf, but a bias is the last row of its kernel's."""
-    leaves = jax.tree.leaves(tree)
-    return [jnp.concatenate([as_matrix(leaves[i]) for i in layer]) for layer in _layers(tree)]
-
-
-def from_layers(matrices: list[jax.Array], like: Tree) -> Tree:
+def from_layers(matrices: list[jax.Array], like: Tree, layout: Layout) -> Tree:
     """The inverse of `to_layers`."""
-    leaves, structure = jax.tree.flatten(like)
-    for layer, matrix in zip(_layers(like), matrices, strict=True):
-        parts = (matrix[:-1], matrix[-1:]) if len(layer) == 2 else (matrix,)
-        for i, part in zip(layer, parts, strict=True):
-            leaves[i] = as_leaf(part, leaves[i])
-    return jax.tree.unflatten(structure, leaves)
+    layers, rest = layout.layers(like), iter(matrices)
+    stacks = [jnp.stack([next(rest) for _ in range(shape[0])]) for shape in _shapes(like, layers)]
+    return _tree(stacks, like, layers)
 
 
-def to_stacks(tree: Tree) -> list[jax.Array]:
+def to_stacks(tree: Tree, layout: Layout) -> list[jax.Array]:
     """The layers, with those of one shape and type stacked, so that they compile once."""
-    layers = to_layers(tree)
-    return [jnp.stack([layers[i] for i in alike]) for alike in _alike(layers)]
+    stacks = _stacks(tree, layers := layout.layers(tree))
+    return [jnp.concatenate([stacks[i] for i in alike]) for alike in _alike(tree, layers)]
 
 
-def from_stacks(stacks: list[jax.Array], like: Tree) -> Tree:
+def from_stacks(stacks: list[jax.Array], like: Tree, layout: Layout) -> Tree:
     """The inverse of `to_stacks`."""
-    layers = to_layers(like)
-    for alike, stack in zip(_alike(layers), stacks, strict=True):
-        for row, i in enumerate(alike):
-            layers[i] = stack[row]
-    return from_layers(layers, like)
+    shapes = _shapes(like, layers := layout.layers(like))
+    own: dict[int, jax.Array] = {}
+    for alike, stack in zip(_alike(like, layers), stacks, strict=True):
+        ends = list(itertools.accumulate(shapes[i][0] for i in alike))
+        own |= dict(zip(alike, jnp.split(stack, ends[:-1]), strict=True))
+    return _tree([own[i] for i in range(len(layers))], like, layers)
 
 
-def _alike(layers: list[jax.Array]) -> list[list[int]]:
+def stack_members(tree: Tree, layout: Layout) -> list[list[tuple[Layer, int]]]:
+    """For each of `to_stacks`'s stacks, the layer and the index in it of each matrix."""
+    shapes = _shapes(tree, layers := layout.layers(tree))
+    groups = _alike(tree, layers)
+    return [[(layers[i], k) for i in alike for k in range(shapes[i][0])] for alike in groups]
+
+
+def _shapes(tree: Tree, layers: list[Layer]) -> list[tuple[int, int, int]]:
+    leaves = jax.tree.leaves(tree)
+
+    def shape(layer: Layer) -> tuple[int, int, int]:
+        own = leaves[layer.kernel].shape
+        count, rows, columns = (math.prod(own[axis] for axis in axes) for axes in layer[2:])
+        return count, rows + (layer.bias is not None), columns
+
+    return list(map(shape, layers))
+
+
+def _alike(tree: Tree, layers: list[Layer]) -> list[list[int]]:
+    leaves = jax.tree.leaves(tree)
     groups: dict[tuple, list[int]] = {}
-    for i, layer in enumerate(layers):
-        groups.setdefault((layer.shape, layer.dtype), []).append(i)
+    for i, (layer, shape) in enumerate(zip(layers, _shapes(tree, layers), strict=True)):
+        dtype = leaves[layer.kernel].dtype
+        groups.setdefault((shape[1:], dtype.kind == "c", max(dtype.itemsize, 4)), []).append(i)
     return list(groups.values())
 
 
-def _layers(tree: Tree) -> list[tuple[int, ...]]:
-    """The positions of the leaves in each matrix."""
-    paths, leaves = zip(*jax.tree.leaves_with_path(tree), strict=True)
-    # A Flax box, which `init` may see and `update` not, adds an attribute to the path.
-    paths = tuple(p[:-1] if p[-1:] == (GetAttrKey("value"),) else p for p in paths)
-    position, biases = {path: i for i, path in enumerate(paths)}, {}
-    for i, (path, kernel) in enumerate(zip(paths, leaves, strict=True)):
-        name = _BIAS_OF.get(getattr(path[-1], "key", "")) if path and kernel.ndim > 1 else None
-        j = position.get((*path[:-1], DictKey(name))) if name else None
-        if j is not None and (leaves[j].shape, widen(leaves[j]).dtype) == (
-            kernel.shape[-1:],
-            widen(kernel).dtype,
-        ):
-            biases[i] = j
-    joined = set(biases.values())
-    return [(i, biases[i]) if i in biases else (i,) for i in range(len(leaves)) if i not in joined]
+def _stacks(tree: Tree, layers: list[Layer]) -> list[jax.Array]:
+    leaves = jax.tree.leaves(tree)
+
+    def stack(layer: Layer, shape: tuple[int, int, int]) -> jax.Array:
+        parts = [whole(leaves[layer.kernel]).transpose(layer.order)]
+        parts += [] if layer.bias is None else [whole(leaves[layer.bias])]
+        return jnp.concatenate([x.reshape(shape[0], -1, shape[2]) for x in parts], 1)
+
+    return list(map(stack, layers, _shapes(tree, layers)))
+
+
+def _tree(stacks: list[jax.Array], like: Tree, layers: list[Layer]) -> Tree:
+    leaves, structure = jax.tree.flatten(like)
+    for layer, stack in zip(layers, stacks, strict=True):
+        if layer.bias is not None:
+            stack, leaves[layer.bias] = stack[:, :-1], as_leaf(stack[:, -1], leaves[layer.bias])
+        kernel = leaves[layer.kernel]
+        turned = stack.reshape([kernel.shape[axis] for axis in layer.order])
+        leaves[layer.kernel] = as_leaf(turned.transpose(np.argsort(layer.order).tolist()), kernel)
+    return jax.tree.unflatten(structure, leaves)

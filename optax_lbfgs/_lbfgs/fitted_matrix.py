@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optax_lbfgs import _checks as checks
 from optax_lbfgs._kronecker import factors as kronecker
 from optax_lbfgs._kronecker.layers import from_layers, is_matrix, layer_factors, to_layers
+from optax_lbfgs._kronecker.layout import Layout
 from optax_lbfgs._lbfgs.diagonal import Diagonal
 from optax_lbfgs._lbfgs.history import History, Pair
 from optax_lbfgs._lbfgs.scalar_matrix import ScalarMatrix, ScalarState
@@ -64,6 +66,7 @@ class FittedMatrix(NamedTuple):
 
     diagonal: bool = False
     kronecker: bool = True
+    layout: Layout = Layout()
 
     @property
     def gathers(self) -> bool:
@@ -77,7 +80,7 @@ class FittedMatrix(NamedTuple):
         scalar, leaves = ScalarMatrix().init(params, history), jax.tree.leaves(params)
         blocks: Any = jnp.zeros((), bool)
         if self.kronecker and any(map(is_matrix, leaves)):
-            blocks = list(map(block, to_layers(params)))
+            blocks = list(map(block, to_layers(params, self.layout)))
         elif leaves and self.diagonal:
             blocks = Diagonal.identity(params)
         return FittedState(
@@ -98,7 +101,8 @@ class FittedMatrix(NamedTuple):
             scalar = ScalarMatrix().absorb(ScalarState(state.scale, state.yy), pair, slot, yy)
             return state._replace(**scalar._asdict())
         # With s.y = 1, a long step and a short one teach as much.
-        s, y = (to_layers(algebra.scale(pair.sy**-0.5, tree)) for tree in (pair.s, pair.y))
+        s, y = (to_layers(algebra.scale(pair.sy**-0.5, x), self.layout) for x in (pair.s, pair.y))
+        checks.same_layers([x.shape for x in y], [x.y_squares.shape for x in state.blocks])
         blocks = [
             block._replace(factors=Factors(*kronecker.accumulate(block.factors, matrix, DECAY)))
             for block, matrix in zip(state.blocks, y, strict=True)
@@ -142,7 +146,8 @@ class FittedMatrix(NamedTuple):
 
         q = history.add_y(vector, -weights)
         values = algebra.scale(state.scale, _eigenvalues(state, jnp.any(history.rho > 0)))
-        r = from_layers(list(map(precondition, to_layers(q), state.blocks, values)), q)
+        layers = list(map(precondition, to_layers(q, self.layout), state.blocks, values))
+        r = from_layers(layers, q, self.layout)
         return r, history.products(r)[1]
 
 

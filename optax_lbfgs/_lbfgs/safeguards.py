@@ -10,6 +10,7 @@ from optax_lbfgs import _checks as checks
 from optax_lbfgs._lbfgs.history import Pair
 from optax_lbfgs._lbfgs.interfaces import Estimate
 from optax_lbfgs._tree import algebra
+from optax_lbfgs._tree.algebra import Tree
 
 
 class CautiousTest(NamedTuple):
@@ -29,6 +30,30 @@ class CautiousTest(NamedTuple):
         threshold, cosine = (algebra.setting(value, pair.sy) for value in self)
         relative = cosine * jnp.sqrt(pair.ss) * jnp.sqrt(pair.yy)
         return pair, pair.sy > jnp.maximum(threshold * pair.ss, relative)
+
+
+class ScaledTest(CautiousTest):
+    """The cautious test, with a threshold that is lower if the loss is merely small.
+
+        threshold = cautious_threshold min(1, 2 G),    G the largest norm of any gradient so far
+
+    The curvatures themselves cannot tell: a short step's is noise, and a late one may vanish.
+    """
+
+    def raised(self, threshold: jax.Array, gradient: Tree) -> jax.Array:
+        """The threshold after this gradient."""
+        norm = jnp.nan_to_num(jnp.sqrt(algebra.dot(gradient, gradient, threshold)), posinf=0)
+        most = algebra.setting(self.cautious_threshold, threshold)
+        return jnp.maximum(threshold, most * jnp.minimum(1, 2 * norm))
+
+    def at(self, threshold: jax.Array) -> CautiousTest:
+        """The test with this threshold."""
+        return CautiousTest(threshold, self.cosine_threshold)
+
+
+def cautious_test(threshold: ArrayLike | None, cosine: ArrayLike) -> CautiousTest:
+    """The part that the settings `cautious_threshold` and `cosine_threshold` name."""
+    return ScaledTest(0.01, cosine) if threshold is None else CautiousTest(threshold, cosine)
 
 
 class LimitedGrowth(NamedTuple):

@@ -13,10 +13,11 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from optax_lbfgs import _checks as checks
-from optax_lbfgs._guard import Skips
+from optax_lbfgs._guard import Skips, guarded
 from optax_lbfgs._lbfgs.history import History
 from optax_lbfgs._lbfgs.interfaces import InitialMatrix, Momentum, PairSource, Point, Safeguard
 from optax_lbfgs._lbfgs.memory import Memory, PairReport
+from optax_lbfgs._lbfgs.safeguards import ScaledTest
 from optax_lbfgs._tree import algebra, stacks
 from optax_lbfgs._tree.algebra import Tree
 from optax_lbfgs._tree.call import Call, trainable
@@ -51,6 +52,21 @@ class QuasiNewtonState(NamedTuple):
         return self.memory.pair_report()
 
 
+class ScaledState(NamedTuple):
+    """A `QuasiNewtonState`, and the threshold of its `ScaledTest`."""
+
+    memory: Memory
+    source: Any
+    smoothed: Tree
+    started: jax.Array
+    skips: Skips
+    threshold: jax.Array
+
+    def pair_report(self) -> PairReport:
+        """What has become of the pairs."""
+        return self.memory.pair_report()
+
+
 def scale_by_parts(
     source: PairSource,
     safeguard: Safeguard,
@@ -71,6 +87,13 @@ def scale_by_parts(
         momentum: `Average(...)` ahead of H, `HeavyBall(...)` behind it, or None.
         max_consecutive_skips: As in `stochastic_lbfgs`.
         history_dtype: As in `stochastic_lbfgs`.
+
+    Examples:
+        >>> from optax_lbfgs.parts import ConsecutiveSteps, PowellDamping, ScalarMatrix
+        >>> parts = ConsecutiveSteps(), PowellDamping(), ScalarMatrix()
+        >>> tx = optax_lbfgs.parts.scale_by_parts(*parts)
+        >>> tx.update(jnp.ones(2), tx.init(jnp.zeros(2)), jnp.zeros(2))[0]
+        Array([1., 1.], dtype=float32)
     """
     method = Method(source, safeguard, matrix, momentum, max_consecutive_skips)
     return scale_by_method(method, history_size, history_dtype)
@@ -99,19 +122,22 @@ def scale_by_method(
     checks.skip_limit(method.max_consecutive_skips)
     dtype = checks.float_dtype("history_dtype", history_dtype)
 
-    def init(params: Tree) -> QuasiNewtonState:
+    def init(params: Tree) -> QuasiNewtonState | ScaledState:
         params = trainable(params)
         size = checks.static(
             size_name, history_size(params) if callable(history_size) else history_size
         )
         has_momentum = method.momentum is not None
-        return QuasiNewtonState(
+        state = QuasiNewtonState(
             memory=Memory.empty(params, History.empty(params, size, dtype), method.matrix),
             source=method.source.init(params),
             smoothed=algebra.zeros(jax.tree.map(algebra.widen, params)) if has_momentum else None,
             started=jnp.zeros((), bool),
             skips=Skips.none(),
         )
+        if isinstance(method.safeguard, ScaledTest):
+            return ScaledState(*state, jnp.zeros_like(state.memory.last_curvature))
+        return state
 
     def update(
         updates: Tree, state: QuasiNewtonState, params: Tree = None, **extra_args: Any
@@ -120,10 +146,14 @@ def scale_by_method(
         if not callable(history_size):
             checks.same_size(size_name, history_size, len(state.memory.history.sy))
         stacks.check_fit(state.memory.history.pairs, call.params, dtype)
+        if isinstance(method.safeguard, ScaledTest) and not isinstance(state, ScaledState):
+            raise ValueError("This state was made with a cautious_threshold, so pass one.")
         if method.matrix.gathers:
             refuse_split_leaves(call.params, state.started)
         measured = method.source.measure(state.source, call)
-        direction, state = _step(method, state, call.params, call.updates, measured)
+        direction, state = _step(
+            method.max_consecutive_skips, state, call.updates, method, call.params, measured
+        )
         return call.restore(direction, updates), state
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -138,11 +168,13 @@ def descend(
 
 
 @jax.jit  # Without it, each call outside `jit` would compile the loops anew.
+@guarded
 def _step(
-    method: Method, state: QuasiNewtonState, params: Tree, updates: Tree, measured: Tree
-) -> tuple[Tree, QuasiNewtonState]:
-    like = state.memory.last_curvature
-    usable = jnp.isfinite(algebra.dot(updates, updates, like))
+    state: Any, updates: Tree, usable: jax.Array, method: Method, params: Tree, measured: Tree
+) -> tuple[Tree, Any]:
+    if isinstance(test := method.safeguard, ScaledTest):
+        state = state._replace(threshold=test.raised(state.threshold, updates))
+        method = method._replace(safeguard=test.at(state.threshold))
     point = Point(params, measured, usable, first=usable & ~state.started)
 
     def learn(carry: tuple[Memory, jax.Array]) -> tuple[Memory, jax.Array]:
@@ -165,6 +197,7 @@ def _step(
         direction, smoothed = multiply(updates), None
     else:
         direction, smoothed = method.momentum.apply(state.smoothed, updates, multiply, point)
-    skips = state.skips.after(usable, method.max_consecutive_skips)
-    state = QuasiNewtonState(memory, source, smoothed, state.started | usable, skips)
-    return skips.mask(direction), state
+    started = state.started | usable
+    return direction, state._replace(
+        memory=memory, source=source, smoothed=smoothed, started=started
+    )

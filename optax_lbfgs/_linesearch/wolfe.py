@@ -16,6 +16,7 @@ import optax
 from jax.typing import ArrayLike
 
 ARMIJO = 1e-4
+_STEEPEST = 1e12  # A fall, over the predicted one.
 _MOST_TRIALS = 30
 _MOST_NOISY_TRIALS = 3
 
@@ -86,7 +87,10 @@ class Wolfe(NamedTuple):
             predicted: The gradient at the start, times the step to this trial.
             moved: Whether that step was long enough to change a parameter.
         """
-        start, (_, loss, slope) = bracket.start, trial
+        start = bracket.start
+        # A loss with no lower bound is not followed to where its gradient overflows.
+        plunges = trial.loss < start.loss - abs(start.loss) - _STEEPEST * abs(predicted)
+        _, loss, slope = trial = trial._replace(loss=jnp.where(plunges, jnp.inf, trial.loss))
         # A loss is often rounded far more coarsely than its last digit: terms in it cancel.
         slight = float(jnp.finfo(loss.dtype).eps) ** 0.5 * jnp.abs(start.loss)
         rounding = jnp.where(-predicted <= slight, slight, 0) + self.rise

@@ -14,7 +14,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from optax_lbfgs import _checks as checks
-from optax_lbfgs._guard import Skips, count_if
+from optax_lbfgs._guard import Skips, count_if, guarded
 from optax_lbfgs._lbfgs.history import Pair
 from optax_lbfgs._lbfgs.memory import PairReport
 from optax_lbfgs._linesearch.descent import Searcher
@@ -36,6 +36,8 @@ def bfgs(
 ) -> optax.GradientTransformationExtraArgs:
     """Dense quasi-Newton methods, for at most 20,000 weights. It is called as `lbfgs` is.
 
+        x <- x - t H g,    H <- (I - s y^T / s.y) H (I - y s^T / s.y) + s s^T / s.y    (for "bfgs")
+
     A step's time and memory grow as the square of the weights, so past a few thousand
     `lbfgs` is faster.
 
@@ -45,6 +47,15 @@ def bfgs(
             "self_scaled_broyden". The last is the most accurate on small PINNs.
         linesearch: As in `lbfgs`.
         max_consecutive_skips: As in `stochastic_lbfgs`.
+
+    Examples:
+        >>> tx = optax_lbfgs.bfgs(method="self_scaled_broyden")
+        >>> result = optax_lbfgs.minimize(lambda x: (x - 2) ** 2, 0.0, optimizer=tx, max_steps=1)
+        >>> bool(result.value < 4)
+        True
+
+    References:
+        Nocedal and Wright, Numerical Optimization, chapter 6. For self-scaling, arXiv 2501.16371.
     """
     direction = Partial(scale_by_dense, method, max_consecutive_skips)
     # DFP corrects a poor H only slowly, unless its search is nearly exact.
@@ -126,17 +137,18 @@ def scale_by_dense(rule: str, max_consecutive_skips: int) -> optax.GradientTrans
         x, g, v = (
             flat.ravel(tree).astype(state.x.dtype) for tree in (params, extra_args["grad"], updates)
         )
-        direction, state = _step(rule, max_consecutive_skips, state, x, g, v)
+        direction, state = _step(max_consecutive_skips, state, v, x, g, rule)
         return flat.unravel(direction, updates), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-@functools.partial(jax.jit, static_argnames="rule")
+@functools.partial(jax.jit, static_argnums=5)
+@guarded
 def _step(
-    rule: str, limit: int, state: DenseState, x: jax.Array, g: jax.Array, v: jax.Array
+    state: DenseState, v: jax.Array, usable: jax.Array, x: jax.Array, g: jax.Array, rule: str
 ) -> tuple[jax.Array, DenseState]:
-    usable, old = jnp.isfinite(jnp.sum(v * v)), state.report
+    old = state.report
     offered, pair = usable & state.started, Pair.of(x - state.x, g - state.g, old.last_curvature)
     s, y, _, sy, yy = pair
 
@@ -172,7 +184,6 @@ def _step(
     report = old.after(offered, accepted, sy)._replace(
         pairs_in_use=in_use, initial_scale=jnp.where(accepted & fresh, scale, old.initial_scale)
     )
-    skips = state.skips.after(usable, limit)
     x, g = optax.tree.where(usable, (x, g), (state.x, state.g))
-    state = DenseState(matrix, x, g, report, state.started | usable, skips)
-    return skips.mask(jnp.where(in_use > 0, direction, v)), state
+    state = DenseState(matrix, x, g, report, state.started | usable, state.skips)
+    return jnp.where(in_use > 0, direction, v), state

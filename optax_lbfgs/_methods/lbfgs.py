@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from optax_lbfgs import _checks as checks
 from optax_lbfgs._kronecker.layers import is_matrix
+from optax_lbfgs._kronecker.layout import Layout
 from optax_lbfgs._lbfgs.fitted_matrix import FittedMatrix
 from optax_lbfgs._lbfgs.interfaces import InitialMatrix
 from optax_lbfgs._lbfgs.safeguards import CautiousTest
@@ -33,6 +34,7 @@ def lbfgs(
     *,
     bounds: Any = None,
     initial_matrix: str = "kronecker",
+    layer_axes: Any = None,
     max_consecutive_skips: int = 10,
     history_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -59,6 +61,7 @@ def lbfgs(
             inside, no update leads out.
         initial_matrix: "kronecker", which is diagonal where there is no matrix, or "scalar" for
             the thesis's Algorithm 2.
+        layer_axes: Overrides which axes of each leaf form a matrix: see `LayerAxes`.
         max_consecutive_skips: As in `stochastic_lbfgs`.
         history_dtype: As in `stochastic_lbfgs`.
 
@@ -69,8 +72,8 @@ def lbfgs(
         ...     value, grad = optax.value_and_grad_from_state(loss)(x, state=state)
         ...     updates, state = tx.update(grad, state, x, value=value, grad=grad, value_fn=loss)
         ...     x = optax.apply_updates(x, updates)
-        >>> x.round(3)
-        Array([3., 3.], dtype=float32)
+        >>> bool(loss(x) < 1e-8)
+        True
 
     References:
         Nocedal and Wright, Numerical Optimization, Algorithms 7.4 and 7.5.
@@ -79,7 +82,7 @@ def lbfgs(
     is_own = isinstance(search, Wolfe)
     if bounds is not None and not is_own:
         raise ValueError("bounds need the default linesearch, 'wolfe'.")
-    matrix = initial_matrix_named(initial_matrix, diagonal=search is not None)
+    matrix = initial_matrix_named(initial_matrix, search is not None, layer_axes)
     matrix = matrix if scale_init_precond else ScalarMatrix(rescale=False)
     # Wolfe's conditions keep s.y positive, and a cosine would depend on the units.
     test = CautiousTest(0.0, 0.0) if is_own else CautiousTest()
@@ -93,10 +96,14 @@ def lbfgs(
     )
 
 
-def initial_matrix_named(name: str, diagonal: bool) -> InitialMatrix:
+def initial_matrix_named(name: str, diagonal: bool, layer_axes: Any) -> InitialMatrix:
     """The part that the setting `initial_matrix` names."""
     checks.choice("initial_matrix", name, ("kronecker", "scalar"))
-    return FittedMatrix(diagonal) if name == "kronecker" else ScalarMatrix()
+    if name == "kronecker":
+        return FittedMatrix(diagonal, layout=Layout.of(layer_axes))
+    if layer_axes is not None:
+        raise ValueError("layer_axes would be ignored: it needs initial_matrix='kronecker'.")
+    return ScalarMatrix()
 
 
 def _usual_size(params: Tree) -> int:

@@ -25,6 +25,8 @@ def momentum_lbfgs(
 ) -> optax.GradientTransformationExtraArgs:
     """mL-BFGS (Niu et al.): pairs from running averages of the iterate and the gradient.
 
+        b <- momentum b + H g,    x <- x - rate b
+
     It needs only gradients and parameters. The first pair comes after two windows, and until
     then it is the heavy-ball method.
 
@@ -39,6 +41,18 @@ def momentum_lbfgs(
         least_damping: The share of the way that it always moves, 1 - tau in the paper.
         max_consecutive_skips: As in `stochastic_lbfgs`.
         history_dtype: As in `stochastic_lbfgs`.
+
+    Examples:
+        >>> tx, w = optax_lbfgs.momentum_lbfgs(0.1, momentum=0.5), jnp.ones(3)
+        >>> state = tx.init(w)
+        >>> for _ in range(12):
+        ...     updates, state = tx.update(2 * w, state, w)
+        ...     w = optax.apply_updates(w, updates)
+        >>> bool(w @ w < 0.01)
+        True
+
+    References:
+        Niu et al., mL-BFGS, arXiv 2307.13744.
     """
     direction = scale_by_parts(
         WindowMeans(update_frequency, smoothing),

@@ -36,6 +36,8 @@ def newton_cg(
 ) -> SamplingMethod:
     """Newton's method by conjugate gradients, with a sub-sampled Hessian and backtracking.
 
+        (Hessian on a sample + damping I) p = -g,    x <- x + t p
+
     CG stops at a direction of negative curvature, so every step descends.
 
     Args:
@@ -50,6 +52,15 @@ def newton_cg(
         damping: Adds this multiple of the identity to the curvature.
         gauss_newton: `(model, criterion)`, to use the Gauss-Newton matrix of the loss
             `criterion(model(params, batch), batch)` in place of the Hessian.
+
+    Examples:
+        >>> tx, loss = optax_lbfgs.newton_cg(), lambda w, y: jnp.mean((w - y) ** 2)
+        >>> result = optax_lbfgs.minimize(loss, 0.0, data=jnp.ones(9), optimizer=tx, max_steps=1)
+        >>> bool(result.value < 0.1)
+        True
+
+    References:
+        Byrd, Chin, Neveitt and Nocedal, SIAM Journal on Optimization 21(3), 2011.
     """
     checks.positive("hessian_share", hessian_share)
     checks.integer("max_cg_steps", max_cg_steps, 1, checks.MAX_COUNT)

@@ -8,7 +8,7 @@ import optax
 from jax.tree_util import Partial
 
 from optax_lbfgs import _checks as checks
-from optax_lbfgs._guard import Skips
+from optax_lbfgs._guard import Skips, guarded
 from optax_lbfgs._lbfgs.history import Pair
 from optax_lbfgs._lbfgs.memory import PairReport
 from optax_lbfgs._linesearch.descent import Searcher
@@ -27,6 +27,8 @@ def nonlinear_cg(
 ) -> optax.GradientTransformationExtraArgs:
     """Nonlinear conjugate gradients, Polak-Ribière+. It is called as `lbfgs` is.
 
+        p <- g + max(0, y.g / |last g|²) p,    x <- x - t p
+
     It keeps three vectors where `lbfgs` keeps a history, and usually needs more evaluations.
     It restarts from the gradient when its direction would not descend.
 
@@ -34,6 +36,15 @@ def nonlinear_cg(
         learning_rate: Scales each search's first trial. None is 1.
         linesearch: As in `lbfgs`, but "wolfe" is nearly exact, as conjugacy needs.
         max_consecutive_skips: As in `stochastic_lbfgs`.
+
+    Examples:
+        >>> tx = optax_lbfgs.nonlinear_cg()
+        >>> result = optax_lbfgs.minimize(lambda x: (x - 2) ** 2, 0.0, optimizer=tx, max_steps=1)
+        >>> bool(result.value < 4)
+        True
+
+    References:
+        Nocedal and Wright, Numerical Optimization, section 5.2.
     """
     if linesearch is None:
         raise ValueError("nonlinear_cg needs a linesearch.")
@@ -75,7 +86,7 @@ def scale_by_conjugacy(max_consecutive_skips: int) -> optax.GradientTransformati
         updates: Tree, state: ConjugateState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, ConjugateState]:
         stacks.check_shapes(state.x, params, leading=0)
-        wide = jax.tree.map(algebra.widen, (params, extra_args["grad"], updates))
+        wide = jax.tree.map(algebra.widen, (updates, params, extra_args["grad"]))
         direction, state = _step(max_consecutive_skips, state, *wide)
         return algebra.cast_like(direction, updates), state
 
@@ -83,11 +94,11 @@ def scale_by_conjugacy(max_consecutive_skips: int) -> optax.GradientTransformati
 
 
 @jax.jit
+@guarded
 def _step(
-    limit: int, state: ConjugateState, x: Tree, g: Tree, v: Tree
+    state: ConjugateState, v: Tree, usable: jax.Array, x: Tree, g: Tree
 ) -> tuple[Tree, ConjugateState]:
     like = state.report.last_curvature
-    usable = jnp.isfinite(algebra.dot(v, v, like))
     pair = Pair.of(algebra.difference(x, state.x), algebra.difference(g, state.g), like)
     offered = usable & state.started
     accepted, last = offered & pair.is_sound(), algebra.dot(state.g, state.g, like)
@@ -110,6 +121,5 @@ def _step(
         pairs_in_use=jnp.where(usable, accepted.astype(jnp.int32), report.pairs_in_use),
         initial_scale=jnp.where(accepted, pair.ss / pair.sy, report.initial_scale),
     )
-    skips = state.skips.after(usable, limit)
     x, g, p = optax.tree.where(usable, (x, g, p), state[:3])
-    return skips.mask(direction), ConjugateState(x, g, p, report, state.started | usable, skips)
+    return direction, ConjugateState(x, g, p, report, state.started | usable, state.skips)

@@ -1,65 +1,66 @@
-"""Makes an Optax transformation of a rule that preconditions one leaf."""
+"""Makes an Optax transformation of a rule that preconditions one tensor: SOAP's or Shampoo's."""
 
-import functools
+import math
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import ArrayLike
 
 from optax_lbfgs import _checks as checks
-from optax_lbfgs._guard import Skips, count_if
+from optax_lbfgs._guard import Skips, count_if, guarded
+from optax_lbfgs._kronecker.layout import Layer, Layout
 from optax_lbfgs._lbfgs.memory import PairReport
 from optax_lbfgs._tree import algebra, stacks
 from optax_lbfgs._tree.algebra import Tree
 from optax_lbfgs._tree.call import Call, trainable
-from optax_lbfgs._tree.sharding import refuse_split_leaves
+from optax_lbfgs._tree.sharding import as_leaf, refuse_split_leaves, whole
 
 
 class Leaf(NamedTuple):
-    """One leaf's two moments, shaped and sharded like it, and its Kronecker factors."""
+    """One tensor's two moments, shaped and sharded like it, and its Kronecker factors."""
 
     mean: jax.Array
     variance: jax.Array
     factors: Any
 
 
-class Tick(NamedTuple):
+class Step(NamedTuple):
     """One step, as a rule sees it.
 
     Attributes:
-        steps: The usable steps so far, this one included.
+        number: The usable steps so far, this one included.
         usable: False on a skipped step, whose gradient is given as zero.
     """
 
-    steps: jax.Array
+    number: jax.Array
     usable: jax.Array
 
     def decay(self, rate: ArrayLike, like: jax.Array) -> jax.Array:
         """The rate of a running average, which on a skipped step keeps it as it is."""
         return jnp.where(self.usable, algebra.setting(rate, like.real), 1)
 
-    def every(self, period: ArrayLike, offset: int = 0) -> jax.Array:
-        """Whether this step is `offset` past a multiple of `period`."""
-        period = jnp.asarray(period).astype(self.steps.dtype)
-        return self.usable & ((self.steps - offset) % period == 0)
+    def every(self, period: ArrayLike) -> jax.Array:
+        """Whether this step is a multiple of `period`."""
+        return self.usable & (self.number % jnp.asarray(period).astype(self.number.dtype) == 0)
 
 
 class Rule(Protocol):
-    """A NamedTuple of settings that preconditions the leaves."""
+    """A NamedTuple of settings that preconditions the tensors."""
 
     @property
     def name(self) -> str:
         """The key of its factors in the state, so that no other rule's checkpoint is taken."""
 
-    def factors(self, leaf: jax.Array) -> Any:
-        """A leaf's factors before the first step."""
+    def factors(self, tensor: jax.Array, outputs_first: bool) -> Any:
+        """A tensor's factors before the first step."""
 
     def step(
-        self, leaves: list[Leaf], gradients: list[jax.Array], tick: Tick
+        self, leaves: list[Leaf], gradients: list[jax.Array], step: Step
     ) -> tuple[list[jax.Array], list[Leaf]]:
-        """Each leaf's direction and new state."""
+        """Each tensor's direction and new state."""
 
 
 class PreconditionerState(NamedTuple):
@@ -77,15 +78,20 @@ class PreconditionerState(NamedTuple):
 
 
 def scale_by_rule(
-    rule: Rule, weight_decay: ArrayLike, max_consecutive_skips: int
+    rule: Rule, layer_axes: Any, max_consecutive_skips: int
 ) -> optax.GradientTransformationExtraArgs:
-    """The transformation that returns the rule's direction, plus decoupled weight decay."""
-    checks.interval("weight_decay", weight_decay)
+    """The transformation that returns the rule's direction."""
     checks.skip_limit(max_consecutive_skips)
+    layout = Layout.of(layer_axes)
 
     def init(params: Tree) -> PreconditionerState:
         params = jax.tree.map(algebra.widen, trainable(params))
-        factors = list(map(rule.factors, jax.tree.leaves(params)))
+        rows = zip(jax.tree.leaves(params), tensor_axes(params, layout), strict=True)
+        factors = [
+            rule.factors(tensor, own.outputs < own.inputs)
+            for leaf, own in rows
+            for tensor in _unstacked(leaf, own)
+        ]
         return PreconditionerState(
             mean=algebra.zeros(params),
             variance=algebra.zeros(jax.tree.map(jnp.real, params)),
@@ -103,45 +109,64 @@ def scale_by_rule(
         if not jax.tree.leaves(call.params):
             return updates, state
         refuse_split_leaves(call.params, state.steps)
-        direction, state = _step(
-            rule, weight_decay, max_consecutive_skips, state, call.params, call.updates
-        )
+        direction, state = _step(max_consecutive_skips, state, call.updates, rule, layout)
         return call.restore(direction, updates), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
+def tensor_axes(tree: Tree, layout: Layout) -> list[Layer]:
+    """The axes of each leaf. Here a bias is a tensor of its own."""
+    axes = {}
+    for layer in layout.layers(tree):
+        axes[layer.kernel] = layer
+        if layer.bias is not None:
+            axes[layer.bias] = Layer(layer.bias, None, tuple(range(len(layer.stacked))), (), ())
+    return [axes[i] for i in sorted(axes)]
+
+
 @jax.jit
+@guarded
 def _step(
-    rule: Rule,
-    decay: ArrayLike,
-    limit: int,
-    state: PreconditionerState,
-    params: Tree,
-    updates: Tree,
-) -> tuple[list[jax.Array], PreconditionerState]:
-    like = jnp.zeros_like(state.steps, algebra.scalar_dtype(params))
-    # Each leaf's squares must also fit its own type, which may be narrower than the sum's.
-    squares = (jnp.sum(jnp.abs(algebra.widen(g)) ** 2) for g in jax.tree.leaves(updates))
-    usable = jnp.isfinite(functools.reduce(lambda a, b: a + b.astype(a.dtype), squares, like))
-    tick = Tick(count_if(usable, state.steps), usable)
+    state: PreconditionerState, updates: Tree, usable: jax.Array, rule: Rule, layout: Layout
+) -> tuple[Tree, PreconditionerState]:
+    axes, step = tensor_axes(updates, layout), Step(count_if(usable, state.steps), usable)
 
-    gradients = [jnp.where(usable, algebra.widen(g), 0) for g in jax.tree.leaves(updates)]
-    old = map(
-        Leaf, jax.tree.leaves(state.mean), jax.tree.leaves(state.variance), state.factors[rule.name]
-    )
-    directions, leaves = rule.step(list(old), gradients, tick)
-    decayed = algebra.scale(algebra.setting(decay, like), jax.tree.leaves(params))
+    def tensors(tree: Tree) -> list[jax.Array]:
+        return [x for row in map(_unstacked, jax.tree.leaves(tree), axes) for x in row]
 
-    means, variances, factors = map(list, zip(*leaves, strict=True))
-    skips = state.skips.after(usable, limit)
-    return skips.mask(optax.tree.add(directions, decayed)), PreconditionerState(
-        mean=jax.tree.unflatten(jax.tree.structure(state.mean), means),
-        variance=jax.tree.unflatten(jax.tree.structure(state.variance), variances),
-        factors={rule.name: factors},
-        steps=tick.steps,
-        skips=skips,
+    def tree(tensors: Any, like: Tree) -> Tree:
+        rest = iter(tensors)
+        leaves = [_stacked(rest, *row) for row in zip(jax.tree.leaves(like), axes, strict=True)]
+        return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+    gradients = [jnp.where(usable, algebra.widen(g), 0) for g in tensors(updates)]
+    checks.same_layers(len(gradients), len(state.factors[rule.name]))
+    old = map(Leaf, tensors(state.mean), tensors(state.variance), state.factors[rule.name])
+    directions, leaves = rule.step(list(old), gradients, step)
+    means, variances, factors = zip(*leaves, strict=True)
+    return tree(directions, updates), state._replace(
+        mean=tree(means, state.mean),
+        variance=tree(variances, state.variance),
+        factors={rule.name: list(factors)},
+        steps=step.number,
     )
+
+
+def _unstacked(leaf: jax.Array, axes: Layer) -> list[jax.Array]:
+    if not axes.stacked:
+        return [leaf]
+    moved = jnp.moveaxis(whole(leaf), axes.stacked, range(len(axes.stacked)))
+    return list(jnp.unstack(jax.lax.collapse(moved, 0, len(axes.stacked))))
+
+
+def _stacked(tensors: Any, like: jax.Array, axes: Layer) -> jax.Array:
+    if not axes.stacked:
+        return next(tensors)
+    counts = np.take(like.shape, axes.stacked).tolist()
+    stack = jnp.stack([next(tensors) for _ in range(math.prod(counts))])
+    stack = stack.reshape(*counts, *stack.shape[1:])
+    return as_leaf(jnp.moveaxis(stack, range(len(counts)), axes.stacked), like)
 
 
 def check_moments(

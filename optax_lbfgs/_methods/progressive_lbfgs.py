@@ -1,7 +1,7 @@
 """L-BFGS on a batch that grows (Bollapragada, Mudigere, Nocedal, Shi and Tang)."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,11 +30,14 @@ def progressive_lbfgs(
     least_growth: float = 1.1,
     history_size: int = 10,
     initial_matrix: str = "kronecker",
+    layer_axes: Any = None,
     overlap: float = 1.0,
     cosine_threshold: float = 1e-10,
     noise_level: float = 0.0,
 ) -> SamplingMethod:
     """L-BFGS on a batch that grows (Bollapragada et al.). It has no learning rate.
+
+        x <- x - t H g,    with t first tried at 1 / (1 + Var(g_i) / (|S| g.g))
 
     Each step tests its batch in the metric of H. Its first trial step is the shorter the
     noisier the gradient is, and backtracks on that batch.
@@ -48,12 +51,22 @@ def progressive_lbfgs(
             is all noise passes a test that measures noise against that same gradient.
         history_size: The pairs kept, from 1 to 1,000.
         initial_matrix: "kronecker" as in `lbfgs`, or "scalar" as in the paper.
+        layer_axes: As in `lbfgs`.
         overlap: With 1, y comes from the whole batch at both ends of the step. With a share
             up to 0.5, it comes from that share, which the next batch keeps (multi-batch
             pairs), and the search takes no gradients.
         cosine_threshold: A pair is kept only if the cosine of s and y exceeds this.
         noise_level: The rise of the loss that the search lets pass, for a loss that is noisy
             even on one batch.
+
+    Examples:
+        >>> tx, loss = optax_lbfgs.progressive_lbfgs(), lambda w, y: jnp.mean((w - y) ** 2)
+        >>> result = optax_lbfgs.minimize(loss, 0.0, data=jnp.ones(9), optimizer=tx, max_steps=2)
+        >>> bool(result.value < 0.1)
+        True
+
+    References:
+        Bollapragada et al., A Progressive Batching L-BFGS Method, arXiv 1802.05374.
     """
     checks.integer("history_size", history_size, 1, checks.MAX_HISTORY_SIZE)
     checks.interval("noise_level", noise_level)
@@ -66,7 +79,7 @@ def progressive_lbfgs(
         checks.optional_size("batch_size", batch_size, 2),
         checked_growth(test, theta, variance_size, least_growth),
         int(history_size),
-        initial_matrix_named(initial_matrix, diagonal=True),
+        initial_matrix_named(initial_matrix, True, layer_axes),
         safeguard,
         float(overlap),
         float(noise_level),

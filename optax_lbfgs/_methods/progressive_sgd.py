@@ -27,6 +27,8 @@ def progressive_sgd(
 ) -> SamplingMethod:
     """The gradient method, on a batch that grows when its gradient gets too noisy.
 
+        x <- x - rate g,    with a batch S such that Var(g_i.g) / |S| <= theta² |g|⁴
+
     Args:
         learning_rate: A number or a schedule. The growing batch does what a decay would.
         batch_size: The first batch. The default is 32.
@@ -35,6 +37,15 @@ def progressive_sgd(
         theta: The noise that the test allows. A smaller one grows the batch sooner.
         variance_size: The most examples that go into an estimate of the variance.
         least_growth: Each step multiplies the size by at least this, whatever the test says.
+
+    Examples:
+        >>> tx, loss = optax_lbfgs.progressive_sgd(0.4), lambda w, y: jnp.mean((w - y) ** 2)
+        >>> result = optax_lbfgs.minimize(loss, 0.0, data=jnp.ones(9), optimizer=tx, max_steps=2)
+        >>> bool(result.value < 0.1)
+        True
+
+    References:
+        Bollapragada, Byrd and Nocedal, Adaptive Sampling Strategies, arXiv 1710.11258.
     """
     checks.learning_rate(learning_rate)
     return ProgressiveSgd(

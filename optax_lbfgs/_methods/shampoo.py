@@ -13,7 +13,8 @@ from optax_lbfgs import _checks as checks
 from optax_lbfgs._kronecker import factors as kronecker
 from optax_lbfgs._kronecker.factors import Axes, Factor
 from optax_lbfgs._lbfgs.transformation import descend
-from optax_lbfgs._methods.preconditioned import Leaf, Tick, check_moments, scale_by_rule
+from optax_lbfgs._methods.preconditioned import Leaf, Step, check_moments, scale_by_rule
+from optax_lbfgs._methods.weight_decay import decayed
 from optax_lbfgs._tree import algebra
 from optax_lbfgs._tree.sharding import as_leaf, whole
 
@@ -29,14 +30,18 @@ def shampoo(
     b2: ArrayLike = 0.999,
     eps: ArrayLike = 1e-8,
     matrix_eps: ArrayLike = 1e-12,
-    weight_decay: ArrayLike = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
+    mask: Any = None,
     max_preconditioner_dim: int = 1024,
     fold: bool = False,
+    layer_axes: Any = None,
     max_consecutive_skips: int = 10,
 ) -> optax.GradientTransformationExtraArgs:
     """Shampoo with Adam grafting, as in the Distributed Shampoo that the thesis used.
 
-    Each block of a leaf moves in Shampoo's direction, as far as Adam would move it. So the
+        L <- b2 L + (1 - b2) G G^T,    R likewise of G^T G,    direction = L^-1/4 mean(G) R^-1/4
+
+    Each block of a leaf moves in that direction, as far as Adam would move it. So the
     learning rate is on Adam's scale.
 
     Args:
@@ -46,16 +51,64 @@ def shampoo(
         b2: The decay of the factors, and of Adam's variance.
         eps: Adam's epsilon.
         matrix_eps: What is added to each factor's eigenvalues.
-        weight_decay: Decoupled, as in `optax.adamw`.
+        weight_decay: Decoupled, as in `optax.adamw`. A number or a schedule.
+        mask: Which leaves decay: a tree of flags, or a function of the parameters that gives one.
         max_preconditioner_dim: Longer axes are cut into blocks this long, at most 16,384.
         fold: Joins neighbouring axes while their product fits `max_preconditioner_dim`, as
-            Distributed Shampoo does. A small matrix then gets one full, costly, factor.
+            Distributed Shampoo does, from the end furthest from the outputs. A small matrix then
+            gets one full, costly, factor.
+        layer_axes: Overrides which axes hold separate layers: see `LayerAxes`.
         max_consecutive_skips: As in `stochastic_lbfgs`.
+
+    Examples:
+        >>> tx, w = optax_lbfgs.shampoo(0.05), jnp.ones((3, 2))
+        >>> state = tx.init(w)
+        >>> for _ in range(25):
+        ...     updates, state = tx.update(2 * w, state, w)
+        ...     w = optax.apply_updates(w, updates)
+        >>> bool(jnp.abs(w).max() < 0.3)
+        True
+
+    References:
+        Gupta, Koren and Singer, arXiv 1802.09568. Shi et al., arXiv 2309.06497.
+    """
+    direction = scale_by_shampoo(
+        update_frequency=update_frequency,
+        b1=b1,
+        b2=b2,
+        eps=eps,
+        matrix_eps=matrix_eps,
+        max_preconditioner_dim=max_preconditioner_dim,
+        fold=fold,
+        layer_axes=layer_axes,
+        max_consecutive_skips=max_consecutive_skips,
+    )
+    return descend(decayed(direction, weight_decay, mask), learning_rate)
+
+
+def scale_by_shampoo(
+    *,
+    update_frequency: int = 20,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
+    matrix_eps: ArrayLike = 1e-12,
+    max_preconditioner_dim: int = 1024,
+    fold: bool = False,
+    layer_axes: Any = None,
+    max_consecutive_skips: int = 10,
+) -> optax.GradientTransformationExtraArgs:
+    """`shampoo`'s direction alone, with the gradient's sign, for your own chain.
+
+    Examples:
+        >>> tx = optax.chain(optax_lbfgs.scale_by_shampoo(), optax.scale_by_learning_rate(0.01))
+        >>> int(optax_lbfgs.diagnostics(tx.init(jnp.ones(3))).steps_skipped)
+        0
     """
     check_moments(b1, b2, eps, update_frequency, max_preconditioner_dim)
     checks.positive("matrix_eps", matrix_eps)
     rule = Shampoo(b1, b2, eps, matrix_eps, update_frequency, max_preconditioner_dim, fold)
-    return descend(scale_by_rule(rule, weight_decay, max_consecutive_skips), learning_rate)
+    return scale_by_rule(rule, layer_axes, max_consecutive_skips)
 
 
 class Shampoo(NamedTuple):
@@ -73,33 +126,35 @@ class Shampoo(NamedTuple):
     def name(self) -> str:
         return "shampoo"
 
-    def factors(self, leaf: jax.Array) -> Grid:
+    def factors(self, tensor: jax.Array, outputs_first: bool) -> Grid:
         longest = checks.static("max_preconditioner_dim", self.max_preconditioner_dim)
-        shape = _folded(leaf.shape, longest if checks.static("fold", self.fold) else 1)
+        # PyTorch has the outputs first, and folds from the other end.
+        way, folds = 1 if outputs_first else -1, checks.static("fold", self.fold)
+        shape = _folded(tensor.shape[::way], longest if folds else 1)[::way]
 
         def grid(sizes: tuple[int, ...]) -> Grid:
             if len(sizes) == len(shape):
-                return kronecker.identity(jax.ShapeDtypeStruct(sizes, leaf.dtype), longest)
+                return kronecker.identity(jax.ShapeDtypeStruct(sizes, tensor.dtype), longest)
             length = shape[len(sizes)]
             return [grid((*sizes, min(longest, length - i))) for i in range(0, length, longest)]
 
         return grid(())
 
     def step(
-        self, leaves: list[Leaf], gradients: list[jax.Array], tick: Tick
+        self, leaves: list[Leaf], gradients: list[jax.Array], step: Step
     ) -> tuple[list[jax.Array], list[Leaf]]:
-        leaves = [self._absorb(*row, tick) for row in zip(leaves, gradients, strict=True)]
+        leaves = [self._absorb(*row, step) for row in zip(leaves, gradients, strict=True)]
         grids = algebra.when(
-            tick.every(self.update_frequency),
-            lambda grids: [self._take_roots(grid, tick) for grid in grids],
+            step.every(self.update_frequency),
+            lambda grids: [self._take_roots(grid, step) for grid in grids],
             [leaf.factors for leaf in leaves],
         )
         leaves = [leaf._replace(factors=grid) for leaf, grid in zip(leaves, grids, strict=True)]
-        return [self._direction(leaf, tick) for leaf in leaves], leaves
+        return [self._direction(leaf, step) for leaf in leaves], leaves
 
     @jax.jit  # Leaves of one shape are traced once.
-    def _absorb(self, leaf: Leaf, g: jax.Array, tick: Tick) -> Leaf:
-        b1, b2 = tick.decay(self.b1, g), tick.decay(self.b2, g)
+    def _absorb(self, leaf: Leaf, g: jax.Array, step: Step) -> Leaf:
+        b1, b2 = step.decay(self.b1, g), step.decay(self.b2, g)
         blocks = _split(algebra.scale(jnp.sqrt(1 - b2), whole(g)), leaf.factors)
         return Leaf(
             algebra.blend(b1, leaf.mean, g),
@@ -108,23 +163,23 @@ class Shampoo(NamedTuple):
         )
 
     @jax.jit
-    def _take_roots(self, grid: Grid, tick: Tick) -> Grid:
+    def _take_roots(self, grid: Grid, step: Step) -> Grid:
         def root(factor: Factor, order: int) -> jax.Array:
             values, vectors = jnp.linalg.eigh(factor.gram)
             eps = algebra.setting(self.matrix_eps, values)
-            values /= 1 - algebra.setting(self.b2, values) ** tick.steps.astype(values.dtype)
+            values /= 1 - algebra.setting(self.b2, values) ** step.number.astype(values.dtype)
             values = (values - jnp.minimum(values[0], 0) + eps) ** (-0.5 / order)
             return algebra.matmul(vectors * values.astype(vectors.dtype)[None], vectors.conj().T)
 
         return _map(lambda axes: kronecker.rebase(axes, lambda f: root(f, len(axes))), grid)
 
     @jax.jit
-    def _direction(self, leaf: Leaf, tick: Tick) -> jax.Array:
+    def _direction(self, leaf: Leaf, step: Step) -> jax.Array:
         b1, b2, eps = (algebra.setting(x, leaf.variance) for x in (self.b1, self.b2, self.eps))
-        t = tick.steps.astype(b1.dtype)
+        t = step.number.astype(b1.dtype)
         mean = algebra.scale(1 / (1 - b1**t), leaf.mean)
         adam = mean / (jnp.sqrt(leaf.variance / (1 - b2**t)) + eps).astype(mean.dtype)
-        started = tick.steps >= jnp.asarray(self.update_frequency).astype(tick.steps.dtype)
+        started = step.number >= jnp.asarray(self.update_frequency).astype(step.number.dtype)
         blocks = zip(*(_split(whole(x), leaf.factors) for x in (mean, adam)), strict=True)
 
         def graft(axes: Axes) -> jax.Array:

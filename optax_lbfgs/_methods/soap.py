@@ -1,6 +1,6 @@
 """SOAP: Adam in the eigenbases of Shampoo's factors (Vyas et al., arXiv 2409.11321)."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ from optax_lbfgs import _checks as checks
 from optax_lbfgs._kronecker import factors as kronecker
 from optax_lbfgs._kronecker.factors import Axes, Factor
 from optax_lbfgs._lbfgs.transformation import descend
-from optax_lbfgs._methods.preconditioned import Leaf, Tick, check_moments, scale_by_rule
+from optax_lbfgs._methods.preconditioned import Leaf, Step, check_moments, scale_by_rule
+from optax_lbfgs._methods.weight_decay import decayed
 from optax_lbfgs._tree import algebra
 from optax_lbfgs._tree.sharding import as_leaf, whole
 
@@ -23,14 +24,19 @@ def soap(
     b1: ArrayLike = 0.95,
     b2: ArrayLike = 0.95,
     eps: ArrayLike = 1e-8,
-    weight_decay: ArrayLike = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
+    mask: Any = None,
     max_preconditioner_dim: int = 1024,
+    layer_axes: Any = None,
     max_consecutive_skips: int = 10,
 ) -> optax.GradientTransformationExtraArgs:
     """SOAP (Vyas et al.): Adam in the eigenbases of Shampoo's factors.
 
-    The learning rate is on Adam's scale. As in the authors' code, the first step only finds
-    the bases and moves nothing, and vectors get plain Adam.
+        L <- b2 L + (1 - b2) G G^T,    R likewise of G^T G,    x <- x - rate U Adam(U^T G V) V^T
+
+    U and V hold the eigenvectors of L and R. The learning rate is on Adam's scale. As in the
+    authors' code, the first step only finds the bases and moves nothing, and
+    vectors get plain Adam.
 
     Args:
         learning_rate: A number or a schedule.
@@ -38,13 +44,56 @@ def soap(
         b1: The decay of the gradient's mean.
         b2: The decay of the variance, and of the factors.
         eps: What is added to the root of the variance, before its bias correction.
-        weight_decay: Decoupled, as in `optax.adamw`.
+        weight_decay: Decoupled, as in `optax.adamw`. A number or a schedule.
+        mask: Which leaves decay: a tree of flags, or a function of the parameters that gives one.
         max_preconditioner_dim: Longer axes stay unrotated. At most 16,384.
+        layer_axes: Overrides which axes hold separate layers: see `LayerAxes`.
         max_consecutive_skips: As in `stochastic_lbfgs`.
+
+    Examples:
+        >>> tx, w = optax_lbfgs.soap(0.05), jnp.ones((3, 2))
+        >>> state = tx.init(w)
+        >>> for _ in range(25):
+        ...     updates, state = tx.update(2 * w, state, w)
+        ...     w = optax.apply_updates(w, updates)
+        >>> bool(jnp.abs(w).max() < 0.3)
+        True
+
+    References:
+        Vyas et al., SOAP: Improving and Stabilizing Shampoo using Adam, arXiv 2409.11321.
+    """
+    direction = scale_by_soap(
+        update_frequency=update_frequency,
+        b1=b1,
+        b2=b2,
+        eps=eps,
+        max_preconditioner_dim=max_preconditioner_dim,
+        layer_axes=layer_axes,
+        max_consecutive_skips=max_consecutive_skips,
+    )
+    return descend(decayed(direction, weight_decay, mask, idle_steps=1), learning_rate)
+
+
+def scale_by_soap(
+    *,
+    update_frequency: int = 10,
+    b1: ArrayLike = 0.95,
+    b2: ArrayLike = 0.95,
+    eps: ArrayLike = 1e-8,
+    max_preconditioner_dim: int = 1024,
+    layer_axes: Any = None,
+    max_consecutive_skips: int = 10,
+) -> optax.GradientTransformationExtraArgs:
+    """`soap`'s direction alone, with the gradient's sign, for your own chain.
+
+    Examples:
+        >>> tx = optax.chain(optax_lbfgs.scale_by_soap(), optax.scale_by_learning_rate(0.01))
+        >>> int(optax_lbfgs.diagnostics(tx.init(jnp.ones(3))).steps_skipped)
+        0
     """
     check_moments(b1, b2, eps, update_frequency, max_preconditioner_dim)
     rule = Soap(b1, b2, eps, update_frequency, max_preconditioner_dim)
-    return descend(scale_by_rule(rule, weight_decay, max_consecutive_skips), learning_rate)
+    return scale_by_rule(rule, layer_axes, max_consecutive_skips)
 
 
 class Soap(NamedTuple):
@@ -60,17 +109,17 @@ class Soap(NamedTuple):
     def name(self) -> str:
         return "soap"
 
-    def factors(self, leaf: jax.Array) -> Axes:
+    def factors(self, tensor: jax.Array, outputs_first: bool) -> Axes:
         longest = checks.static("max_preconditioner_dim", self.max_preconditioner_dim)
-        is_vector = sum(size > 1 for size in leaf.shape) < 2
-        return kronecker.identity(leaf, 0 if is_vector else longest)
+        is_vector = sum(size > 1 for size in tensor.shape) < 2
+        return kronecker.identity(tensor, 0 if is_vector else longest)
 
     def step(
-        self, leaves: list[Leaf], gradients: list[jax.Array], tick: Tick
+        self, leaves: list[Leaf], gradients: list[jax.Array], step: Step
     ) -> tuple[list[jax.Array], list[Leaf]]:
-        first = tick.usable & (tick.steps == 1)
-        moving = Tick(tick.steps - 1, tick.usable & ~first)
-        steps = [self._adam(*row, moving, tick) for row in zip(leaves, gradients, strict=True)]
+        first = step.usable & (step.number == 1)
+        moving = Step(step.number - 1, step.usable & ~first)
+        steps = [self._adam(*row, moving, step) for row in zip(leaves, gradients, strict=True)]
         directions, leaves = map(list, zip(*steps, strict=True))
 
         def find_bases(factors: list[Axes]) -> list[Axes]:
@@ -84,19 +133,19 @@ class Soap(NamedTuple):
         return directions, algebra.when(due, lambda leaves: list(map(_turn, leaves)), leaves)
 
     @jax.jit  # Leaves of one shape are traced once.
-    def _adam(self, leaf: Leaf, g: jax.Array, moving: Tick, tick: Tick) -> tuple[jax.Array, Leaf]:
+    def _adam(self, leaf: Leaf, g: jax.Array, moving: Step, step: Step) -> tuple[jax.Array, Leaf]:
         z = as_leaf(kronecker.rotate(leaf.factors, whole(g)), g)
         b1, b2 = moving.decay(self.b1, g), moving.decay(self.b2, g)
         mean = algebra.blend(b1, leaf.mean, z)
         variance = algebra.blend(b2, leaf.variance, jnp.abs(z) ** 2)
 
-        t = moving.steps.astype(b1.dtype)
+        t = moving.number.astype(b1.dtype)
         correction = jnp.where(moving.usable, jnp.sqrt(1 - b2**t) / (1 - b1**t), 0)
         scales = correction / (jnp.sqrt(variance) + algebra.setting(self.eps, b1))
         direction = kronecker.unrotate(leaf.factors, whole(scales.astype(g.dtype) * mean))
 
         # Only now: a gradient never shapes the basis that rotates it.
-        b2 = tick.decay(self.b2, g)
+        b2 = step.decay(self.b2, g)
         factors = kronecker.accumulate(leaf.factors, algebra.scale(jnp.sqrt(1 - b2), whole(g)), b2)
         return as_leaf(direction, g), Leaf(mean, variance, factors)
 

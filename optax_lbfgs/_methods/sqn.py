@@ -21,6 +21,8 @@ def sqn(
 ) -> optax.GradientTransformationExtraArgs:
     """SQN (Byrd, Hansen, Nocedal and Singer): y is a Hessian times s, once per window.
 
+        x <- x - rate H g,    y = Hessian(mean iterate) s
+
     s is the change of the window's mean iterate. The first pair comes after two windows, and
     until then the method is SGD. The paper assumes a convex loss; here the cosine test keeps
     out pairs of negative curvature, and no pair raises the scale of H0 more than a hundredfold.
@@ -33,6 +35,18 @@ def sqn(
     - `hessian_product(params, vector)`, for any other curvature, such as Gauss-Newton's.
 
     `stochastic_lbfgs` explains the arguments.
+
+    Examples:
+        >>> tx, w = optax_lbfgs.sqn(0.2), jnp.ones(3)
+        >>> state = tx.init(w)
+        >>> for _ in range(12):
+        ...     updates, state = tx.update(2 * w, state, w, value_fn=lambda w: w @ w)
+        ...     w = optax.apply_updates(w, updates)
+        >>> bool(w @ w < 0.01)
+        True
+
+    References:
+        Byrd et al., A Stochastic Quasi-Newton Method for Large-Scale Optimization, arXiv 1401.7020.
     """
     direction = scale_by_parts(
         HessianProduct(update_frequency),

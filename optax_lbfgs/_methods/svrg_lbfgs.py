@@ -29,6 +29,8 @@ def svrg_lbfgs(
 ) -> SamplingMethod:
     """`sqn` with SVRG's gradient (Moritz, Nishihara and Jordan).
 
+        x <- x - rate H (g_S(x) - g_S(anchor) + g(anchor))
+
     On a strongly convex sum it converges linearly, with a constant learning rate.
 
     Args:
@@ -39,6 +41,15 @@ def svrg_lbfgs(
         update_frequency: As in `sqn`.
         history_size: Likewise.
         cosine_threshold: Likewise.
+
+    Examples:
+        >>> tx, loss = optax_lbfgs.svrg_lbfgs(0.3), lambda w, y: jnp.mean((w - y) ** 2)
+        >>> result = optax_lbfgs.minimize(loss, 0.0, data=jnp.ones(9), optimizer=tx, max_steps=3)
+        >>> bool(result.value < 0.1)
+        True
+
+    References:
+        Moritz et al., A Linearly-Convergent Stochastic L-BFGS Algorithm, arXiv 1508.02087.
     """
     settings = {
         "update_frequency": update_frequency,

@@ -13,9 +13,11 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from optax_lbfgs import _checks as checks
-from optax_lbfgs._guard import Skips, count_if
+from optax_lbfgs._guard import Skips, count_if, guarded
 from optax_lbfgs._kronecker import roots
+from optax_lbfgs._kronecker.balance import Peaks
 from optax_lbfgs._kronecker.layers import from_stacks, to_stacks
+from optax_lbfgs._kronecker.layout import Layout
 from optax_lbfgs._kronecker.roots import Root
 from optax_lbfgs._lbfgs.averages import WindowMeans
 from optax_lbfgs._lbfgs.memory import PairReport
@@ -23,6 +25,7 @@ from optax_lbfgs._lbfgs.safeguards import RelativeDamping
 from optax_lbfgs._lbfgs.scalar_matrix import ScalarMatrix
 from optax_lbfgs._lbfgs.sources import Iterate
 from optax_lbfgs._lbfgs.transformation import descend, scale_by_parts
+from optax_lbfgs._methods.weight_decay import decayed
 from optax_lbfgs._tree import algebra, stacks
 from optax_lbfgs._tree.algebra import Tree
 from optax_lbfgs._tree.call import Call, trainable
@@ -41,14 +44,21 @@ def whitened_lbfgs(
     *,
     momentum: ArrayLike = 0.85,
     eps: ArrayLike = 1e-8,
-    weight_decay: ArrayLike = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
+    mask: Any = None,
     rank: int | None = None,
+    layer_axes: Any = None,
     update_frequency: int = 10,
     history_size: int | None = None,
     max_consecutive_skips: int = 10,
     history_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """For noisy mini-batches: momentum, whitened by Kronecker factors and scaled by pairs.
+
+        x <- x - rate 0.4 exp(c) D / rms(D),    D = L^-1/2 M R^-1/2
+
+    for each layer, with M its momentum, L and R running Gram matrices of its gradient's rows and
+    columns, and c what the pairs have shown. Inputs and outputs may be in any units.
 
     It needs only gradients and parameters. Its learning rate is on Adam's scale: start from
     0.01, with a short warm-up and a cosine decay. Its gain over Adam comes from the
@@ -59,30 +69,41 @@ def whitened_lbfgs(
         learning_rate: A number or a schedule.
         momentum: Nesterov's, in [0, 1).
         eps: What is added to the root mean square by which a layer's direction is divided.
-        weight_decay: Decoupled, as in `optax.adamw`.
+        weight_decay: Decoupled, as in `optax.adamw`. A number or a schedule.
+        mask: Which leaves decay: a tree of flags, or a function of the parameters that gives one.
         rank: On an axis over nine times this long, only so many directions are whitened exactly.
             By default it is a sixteenth of the layer's shorter side, from 16 to 64, and less
             in a very long, thin layer.
+        layer_axes: Overrides which axes of each leaf form a matrix: see `LayerAxes`.
         update_frequency: The steps between two pairs.
         history_size: If given, the whitened direction goes through L-BFGS with so many pairs,
             from 1 to 1,000.
         max_consecutive_skips: As in `stochastic_lbfgs`.
         history_dtype: As in `stochastic_lbfgs`. It needs a `history_size`.
+
+    Examples:
+        >>> tx, w = optax_lbfgs.whitened_lbfgs(0.1), jnp.ones((3, 2))
+        >>> state = tx.init(w)
+        >>> for _ in range(24):
+        ...     updates, state = tx.update(2 * w, state, w)
+        ...     w = optax.apply_updates(w, updates)
+        >>> bool(jnp.abs(w).max() < 0.2)
+        True
+
+    References:
+        Lin et al., KL-Shampoo, arXiv 2509.03378, for factors that each see what the other whitened.
     """
-    recursion = None
-    if history_size is not None:
-        recursion = scale_by_parts(
-            WindowMeans(update_frequency),
-            RelativeDamping(),
-            ScalarMatrix(rescale=False),
-            history_size=history_size,
-            max_consecutive_skips=max_consecutive_skips,
-            history_dtype=history_dtype,
-        )
-    elif history_dtype is not None:
-        raise ValueError("history_dtype needs a history_size: by default no pair is kept.")
-    settings = Settings(momentum, eps, weight_decay, update_frequency, max_consecutive_skips)
-    return descend(scale_by_whitening(settings, rank, recursion), learning_rate)
+    direction = scale_by_whitening(
+        momentum=momentum,
+        eps=eps,
+        rank=rank,
+        layer_axes=layer_axes,
+        update_frequency=update_frequency,
+        history_size=history_size,
+        max_consecutive_skips=max_consecutive_skips,
+        history_dtype=history_dtype,
+    )
+    return descend(decayed(direction, weight_decay, mask), learning_rate)
 
 
 class Settings(NamedTuple):
@@ -90,9 +111,8 @@ class Settings(NamedTuple):
 
     momentum: ArrayLike
     eps: ArrayLike
-    weight_decay: ArrayLike
     update_frequency: int
-    max_consecutive_skips: int
+    layout: Layout
 
 
 class Sides(NamedTuple):
@@ -114,6 +134,7 @@ class WhiteningState(NamedTuple):
     report: PairReport
     skips: Skips
     recursion: Any
+    peaks: Any
 
     def pair_report(self) -> PairReport:
         """What has become of the history's pairs or, without one, of those that set the scales."""
@@ -121,31 +142,58 @@ class WhiteningState(NamedTuple):
 
 
 def scale_by_whitening(
-    settings: Settings, rank: int | None, recursion: optax.GradientTransformation | None
+    *,
+    momentum: ArrayLike = 0.85,
+    eps: ArrayLike = 1e-8,
+    rank: int | None = None,
+    layer_axes: Any = None,
+    update_frequency: int = 10,
+    history_size: int | None = None,
+    max_consecutive_skips: int = 10,
+    history_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Returns the whitened direction, or what `recursion` makes of it, plus weight decay."""
-    checks.decay("momentum", settings.momentum)
-    checks.positive("eps", settings.eps)
-    checks.interval("weight_decay", settings.weight_decay)
-    checks.update_frequency(settings.update_frequency)
-    checks.skip_limit(settings.max_consecutive_skips)
+    """`whitened_lbfgs`'s direction alone, with the gradient's sign, for your own chain.
+
+    Examples:
+        >>> tx = optax.chain(optax_lbfgs.scale_by_whitening(), optax.scale_by_learning_rate(0.01))
+        >>> int(optax_lbfgs.diagnostics(tx.init(jnp.ones(3))).steps_skipped)
+        0
+    """
+    checks.decay("momentum", momentum)
+    checks.positive("eps", eps)
+    checks.update_frequency(update_frequency)
+    checks.skip_limit(max_consecutive_skips)
     if rank is not None:
         checks.integer("rank", rank, 1, checks.MAX_PRECONDITIONER_DIM)
+    settings, recursion = Settings(momentum, eps, update_frequency, Layout.of(layer_axes)), None
+    if history_size is not None:
+        recursion = scale_by_parts(
+            WindowMeans(update_frequency),
+            RelativeDamping(),
+            ScalarMatrix(rescale=False),
+            history_size=history_size,
+            max_consecutive_skips=max_consecutive_skips,
+            history_dtype=history_dtype,
+        )
+    elif history_dtype is not None:
+        raise ValueError("history_dtype needs a history_size: by default no pair is kept.")
 
     def init(params: Tree) -> WhiteningState:
         wide = jax.tree.map(algebra.widen, trainable(params))
-        sides, log_scales = _start(wide, None if rank is None else checks.static("rank", rank))
+        own = _start(wide, settings.layout, None if rank is None else checks.static("rank", rank))
+        # A lone flag tells `optax.tree_map_params` to leave these alone.
+        sides, log_scales, peaks = (x or jnp.zeros((), bool) for x in own)
         return WhiteningState(
             average=algebra.zeros(wide),
             anchor=Iterate.zeros(wide),
-            # A lone flag tells `optax.tree_map_params` to leave these alone.
-            sides=sides or jnp.zeros((), bool),
-            log_scales=log_scales or jnp.zeros((), bool),
+            sides=sides,
+            log_scales=log_scales,
             steps=jnp.zeros((), jnp.int32),
             countdown=jnp.ones((), jnp.int32),
             report=PairReport.none(jnp.zeros((), algebra.scalar_dtype(wide))),
             skips=Skips.none(),
             recursion=recursion.init(params) if recursion else optax.EmptyState(),
+            peaks=peaks,
         )
 
     def update(
@@ -158,28 +206,26 @@ def scale_by_whitening(
         if not jax.tree.leaves(call.params):
             return updates, state
         refuse_split_leaves(call.params, state.steps)
-        direction, state = _step(settings, state, call.params, call.updates)
+        direction, state = _step(max_consecutive_skips, state, call.updates, settings, call.params)
         if recursion:
             # NaN makes it skip the steps that the whitening skips.
             direction = state.skips._replace(diverged=jnp.asarray(True)).mask(direction)
             direction, inner = recursion.update(direction, state.recursion, call.params)
             state = state._replace(recursion=inner)
-        decay = algebra.setting_for(settings.weight_decay, call.params)
-        direction = algebra.add_scaled(direction, decay, call.params)
-        return call.restore(state.skips.mask(direction), updates), state
+        return call.restore(direction, updates), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
 @functools.partial(jax.jit, static_argnames="rank")
-def _start(params: Tree, rank: int | None) -> tuple[list[Sides], list[jax.Array]]:
+def _start(params: Tree, layout: Layout, rank: int | None) -> tuple[list[Any], ...]:
     def sides(layer: jax.Array) -> Sides:
         own = rank or _usual_rank(*sorted(layer.shape))
         return Sides(*(roots.identity(length, own, layer) for length in layer.shape))
 
-    layers = to_stacks(params) if jax.tree.leaves(params) else []
+    layers = to_stacks(params, layout)
     log_scales = [jnp.zeros(len(stack), algebra.scalar_dtype(params)) for stack in layers]
-    return list(map(jax.vmap(sides), layers)), log_scales
+    return list(map(jax.vmap(sides), layers)), log_scales, list(map(jax.vmap(Peaks.none), layers))
 
 
 def _usual_rank(shorter: int, longer: int) -> int:
@@ -189,38 +235,45 @@ def _usual_rank(shorter: int, longer: int) -> int:
 
 
 @jax.jit
+@guarded
 def _step(
-    settings: Settings, state: WhiteningState, params: Tree, updates: Tree
+    state: WhiteningState, updates: Tree, usable: jax.Array, settings: Settings, params: Tree
 ) -> tuple[Tree, WhiteningState]:
     like, updates = state.report.last_curvature, jax.tree.map(algebra.widen, updates)
-    usable = jnp.isfinite(algebra.dot(updates, updates, like))
-    state = _learn_scales(state, Iterate(params, updates), usable, settings.update_frequency)
-    state = state._replace(steps=count_if(usable, state.steps))
-    state = _learn_roots(state, updates, usable, settings.eps)
+    eps, layout = algebra.setting(settings.eps, like), settings.layout
+    gradients = to_stacks(updates, layout)
+    checks.same_layers(
+        [g.shape for g in gradients], [(*p.rows.shape, p.columns.shape[1]) for p in state.peaks]
+    )
+    peaks = list(map(jax.vmap(lambda peaks, g: peaks.after(g, eps)), state.peaks, gradients))
+    state = _learn_scales(state, Iterate(params, updates), usable, settings)
+    state = state._replace(
+        steps=count_if(usable, state.steps), peaks=algebra.where(usable, peaks, state.peaks)
+    )
+    state = _learn_roots(state, gradients, usable, eps)
 
     beta = algebra.setting(settings.momentum, like)
     average = optax.tree.where(usable, algebra.blend(beta, state.average, updates), state.average)
 
-    def whiten(sides: Sides, log_scale: jax.Array, layer: jax.Array) -> jax.Array:
-        layer = sides.columns.times(sides.rows.times(layer, 0), 1)
-        size = _size(layer).astype(like.dtype)
-        length = LENGTH * jnp.exp(log_scale) / (size + algebra.setting(settings.eps, like))
+    def whiten(sides: Sides, peaks: Peaks, log_scale: jax.Array, layer: jax.Array) -> jax.Array:
+        layer = sides.columns.times(sides.rows.times(peaks.lift(layer), 0), 1)
+        length = LENGTH * jnp.exp(log_scale) / (_size(layer).astype(like.dtype) + eps)
         return algebra.scale(length, layer)
 
-    ahead = to_stacks(algebra.blend(beta**2, average, updates))
-    direction = list(map(jax.vmap(whiten), state.sides, state.log_scales, ahead))
-    skips = state.skips.after(usable, settings.max_consecutive_skips)
-    return from_stacks(direction, updates), state._replace(average=average, skips=skips)
+    ahead = to_stacks(algebra.blend(beta**2, average, updates), layout)
+    direction = list(map(jax.vmap(whiten), state.sides, state.peaks, state.log_scales, ahead))
+    return from_stacks(direction, updates, layout), state._replace(average=average)
 
 
 def _learn_roots(
-    state: WhiteningState, updates: Tree, usable: jax.Array, eps: ArrayLike
+    state: WhiteningState, gradients: list[jax.Array], usable: jax.Array, eps: jax.Array
 ) -> WhiteningState:
     """Gradients change fastest early in a run, so samples and refreshes thin out with its age."""
     countdown = state.countdown - usable.astype(jnp.int32)
     stride = jnp.clip(state.steps // _AGE_PER_STRIDE, 1, _LONGEST_STRIDE)
 
-    def add(sides: Sides, gradient: jax.Array) -> Sides:
+    def add(sides: Sides, peaks: Peaks, gradient: jax.Array) -> Sides:
+        gradient = peaks.lift(gradient)
         # A spike weighs no more than another gradient, and one below eps is lost in white noise.
         size = _size(gradient)
         floor = algebra.setting(eps, size)
@@ -239,7 +292,7 @@ def _learn_roots(
         )
 
     def learn(sides: list[Sides]) -> list[Sides]:
-        sides = list(map(jax.vmap(add), sides, to_stacks(updates)))
+        sides = list(map(jax.vmap(add), sides, state.peaks, gradients))
         return algebra.when(countdown == 0, refresh, sides)
 
     period = jnp.clip(state.steps // _AGE_PER_PERIOD, _SHORTEST_PERIOD, _LONGEST_PERIOD)
@@ -250,29 +303,29 @@ def _learn_roots(
 
 
 def _learn_scales(
-    state: WhiteningState, here: Iterate, usable: jax.Array, window: ArrayLike
+    state: WhiteningState, here: Iterate, usable: jax.Array, settings: Settings
 ) -> WhiteningState:
     """A layer whose slope along its own s has flattened less than the others' steps further."""
 
     def learn(carry: tuple[Iterate, list[jax.Array], PairReport]) -> tuple:
         anchor, log_scales, report = carry
-        s = to_stacks(algebra.difference(here.x, anchor.x))
+        s = to_stacks(algebra.difference(here.x, anchor.x), settings.layout)
 
         def slopes(gradient: Tree) -> jax.Array:
-            pairs = zip(s, to_stacks(gradient), strict=True)
+            pairs = zip(s, to_stacks(gradient, settings.layout), strict=True)
             sums = [jnp.sum((a * b.conj()).real, (1, 2)) for a, b in pairs]
             return jnp.concatenate(sums, dtype=report.last_curvature.dtype)
 
         before, after = slopes(anchor.g), slopes(here.g)
-        room, offered = -after / (jnp.abs(after) + jnp.abs(before)), state.steps > 0
-        known = offered & jnp.isfinite(room)
-        change = GAIN * jnp.where(known, room - room.mean(where=known), 0)
+        remaining, offered = -after / (jnp.abs(after) + jnp.abs(before)), state.steps > 0
+        known = offered & jnp.isfinite(remaining)
+        change = GAIN * jnp.where(known, remaining - remaining.mean(where=known), 0)
         parts = jnp.split(change, list(itertools.accumulate(map(len, log_scales)))[:-1])
         log_scales = [jnp.clip(x, -WIDEST, WIDEST) for x in optax.tree.add(log_scales, parts)]
         report = report.after(offered, known.any(), jnp.sum(after - before))
         return algebra.cast_like(here, anchor), log_scales, report
 
-    due = usable & (state.steps % jnp.asarray(window).astype(jnp.int32) == 0)
+    due = usable & (state.steps % jnp.asarray(settings.update_frequency).astype(jnp.int32) == 0)
     anchor, log_scales, report = algebra.when(
         due, learn, (state.anchor, state.log_scales, state.report)
     )

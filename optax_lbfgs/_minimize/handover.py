@@ -113,7 +113,9 @@ class HandoverSolver(Defaults):
             marquardt = algebra.when(refresh & (state.steps == 0), test, marquardt)
 
         algebra_price = gauss_newton.flops(jacobian) / cost_of(objective.evaluate).flops
-        price = (jacobian.passes(marquardt.is_separable) + algebra_price).astype(progress.time.dtype)
+        price = (jacobian.passes(marquardt.is_separable) + algebra_price).astype(
+            progress.time.dtype
+        )
         # A rejected trial needs no new Jacobian.
         time = jnp.where(is_marquardt, jnp.where(turn.ended, price, price / 4), 1)
         gain = jnp.nan_to_num(jnp.log(state.here.loss / turn.state.here.loss))

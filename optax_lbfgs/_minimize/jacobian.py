@@ -144,7 +144,9 @@ class Jacobian:
         """Whether the rows can come from single examples."""
 
         def errors(rows: Rows, entries: Entries, at_once: int) -> tuple[None, jax.Array]:
-            return None, _sum_over(lambda entry: rows(entry)[1], lambda x: x.sum(0), entries, at_once)
+            return None, _sum_over(
+                lambda entry: rows(entry)[1], lambda x: x.sum(0), entries, at_once
+            )
 
         return self._by_example(errors, x, batch)[1]
 

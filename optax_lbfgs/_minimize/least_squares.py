@@ -74,8 +74,8 @@ def least_squares(
         >>> t = jnp.linspace(0, 4, 20)
         >>> residuals = lambda p: p[0] * jnp.exp(-p[1] * t) - 5 * jnp.exp(-0.7 * t)
         >>> result = optax_lbfgs.least_squares(residuals, jnp.ones(2), max_steps=100)
-        >>> bool(result.success), result.params.round(3).tolist() == jnp.array([5, 0.7]).tolist()
-        (True, True)
+        >>> bool(result.success), [round(x, 3) for x in result.params.tolist()]
+        (True, [5.0, 0.7])
 
     References:
         Moré, The Levenberg-Marquardt algorithm: implementation and theory, 1978.
@@ -121,7 +121,8 @@ def least_squares(
         most = gauss_newton.most_entries(int(memory_limit), itemsize)
         jacobian = Jacobian.of(vectors, arrays, batch, most)
 
-        solver: Any = (search := SearchSolver.of(searcher_of(lbfgs()), objective))
+        searcher: Any = searcher_of(lbfgs())
+        solver: Any = (search := SearchSolver.of(searcher, objective))
         if form := gauss_newton.form_for(jacobian):
             solver = MarquardtSolver(jacobian, form)
             if jacobian.weights > FEW_WEIGHTS and gauss_newton.flops(jacobian) > _CHEAP_STEP:

@@ -91,7 +91,9 @@ class MarquardtSolver(Defaults):
         )
         accepted = ~refresh & (gain > 0) & is_finite & (bend <= MOST_BEND)
         is_still = algebra.equal(point, params) | (jnp.abs(predicted) <= eps * here.loss)
-        failed = ~refresh & ~accepted & ((is_still & jnp.isfinite(predicted)) | (work.rejected > 30))
+        failed = (
+            ~refresh & ~accepted & ((is_still & jnp.isfinite(predicted)) | (work.rejected > 30))
+        )
 
         # It falls by more than Nielsen's third only where the residuals are nearly straight.
         least = jnp.clip(3 * bend, 1 / MOST_FALL, 1 / 3)

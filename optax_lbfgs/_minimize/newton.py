@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve, solve_triangular
 
-from optax_lbfgs._minimize.nudge import RETURN, Tolerances
+from optax_lbfgs._minimize.nudge import RETURN, Tolerances, is_power
 from optax_lbfgs._minimize.objective import Objective
 from optax_lbfgs._tree import algebra, flat
 from optax_lbfgs._tree.algebra import Tree, matmul
@@ -109,5 +109,6 @@ def check(objective: Objective, params: Tree, seed: jax.Array) -> Check | None:
         agrees[2:].all() & is_near & is_lower & (left <= tolerances.loss)
     )
     # A negligible gain would only put off the probe, as at a singular minimum.
-    is_lower &= ends_at_minimum | (origin.loss - here.loss > tolerances.loss)
+    gains = (origin.loss - here.loss > tolerances.loss) & ~is_power(params, origin)
+    is_lower &= ends_at_minimum | gains
     return Check(point, here, is_lower, is_minimum, ends_at_minimum, ~projected.any(), len(x) + 5)

@@ -172,8 +172,12 @@ class Nudge(NamedTuple):
             tolerances=tolerances,
             responds=(self.responds | (change > 0) | (loss == 0) | is_fixed) & ~is_cramped,
         )
+        # Were the loss any power of the nudge, so much of the last growth would have been right.
+        before = jnp.log(algebra.total(self.shares, like))
+        part = jnp.nan_to_num((jnp.log(wanted) - before) / (jnp.log(change) - before)).clip(0, 1)
+        part = jnp.where(is_finite, part, 0)
         back = [
-            jnp.where(has_grown, jnp.minimum(a, b), a / 30)
+            jnp.where(has_grown, jnp.minimum(a, b * (a / b) ** part.astype(a.dtype)), a / 30)
             for a, b in zip(self.sizes, self.safe, strict=True)
         ]
         retreat = self._replace(sizes=back, safe=back, may_grow=jnp.zeros_like(self.may_grow))
@@ -194,6 +198,12 @@ class Nudge(NamedTuple):
         scaled = [g * size for g, size in zip(_moduli(gradient), self.safe, strict=True)]
         scaled = algebra.scale(1 / jnp.where(like > 0, like, 1), scaled)
         return algebra.dot(scaled, scaled, like)
+
+
+def is_power(params: Tree, here: Evaluation) -> jax.Array:
+    """Whether the loss looks like a power of x. No descent reaches its minimum, at exactly zero."""
+    power = algebra.dot(here.gradient, params, here.loss) / here.loss
+    return (here.loss > 0) & (power >= 0.99) & (power <= 100)
 
 
 def rise_by_slopes(params: Tree, origin: Evaluation, point: Tree, here: Evaluation) -> jax.Array:

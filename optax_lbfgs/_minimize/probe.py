@@ -25,7 +25,7 @@ from optax_lbfgs._lbfgs.transformation import Method, scale_by_method
 from optax_lbfgs._linesearch.descent import Descent, Search, Searcher
 from optax_lbfgs._linesearch.wolfe import Wolfe
 from optax_lbfgs._minimize import newton
-from optax_lbfgs._minimize.nudge import RETURN, Nudge, rise_by_slopes
+from optax_lbfgs._minimize.nudge import RETURN, Nudge, is_power, rise_by_slopes
 from optax_lbfgs._minimize.objective import Objective
 from optax_lbfgs._tree import algebra, flat
 from optax_lbfgs._tree.algebra import Tree
@@ -121,9 +121,7 @@ class Probe(NamedTuple):
         resized, is_settled = self.nudge.resized(objective, self.params, origin, point, here)
         nudge = algebra.where(sizing, resized, self.nudge)
 
-        # A loss that is a power of x has its minimum at exactly zero, which no descent reaches.
-        power = algebra.dot(origin.gradient, self.params, origin.loss) / origin.loss
-        tries_zero = at_origin & (origin.loss > 0) & (power >= 0.99) & (power <= 100)
+        tries_zero = at_origin & is_power(self.params, origin)
         zero = jax.tree.map(lambda x, g: jnp.where(g == 0, x, 0), self.params, origin.gradient)
 
         is_finite = jnp.isfinite(

@@ -23,6 +23,13 @@ def state_shardings(optimizer: optax.GradientTransformation, params: Any) -> Any
 
     Returns:
         A `NamedSharding` for each leaf of the state.
+
+    Examples:
+        >>> split = jax.NamedSharding(jax.make_mesh((1,), ("model",)), jax.P("model"))
+        >>> params = jax.ShapeDtypeStruct((8,), jnp.float32, sharding=split)
+        >>> shardings = optax_lbfgs.state_shardings(optax_lbfgs.stochastic_lbfgs(1.0), params)
+        >>> tuple(optax.tree.get(shardings, "pairs").spec)
+        (None, 'model')
     """
 
     def named(leaf: Any) -> NamedSharding | None:

@@ -15,7 +15,8 @@ from tests.support import ROOT, python
 
 @pytest.mark.parametrize("name", optimizers.OPTIMIZERS)
 def test_default_settings_train_the_digits(command, tmp_path, name):
-    status, out, _ = command(f"train lin-digits --optimizer {name} --json")
+    devices = "" if optimizers.OPTIMIZERS[name].gradients else "--devices 1"
+    status, out, _ = command(f"train lin-digits --optimizer {name} --json {devices}")
     summary = json.loads(out.splitlines()[-1])
     assert status == 0
     assert summary["final_objective"] < 0.3
@@ -27,7 +28,7 @@ def test_default_settings_train_the_digits(command, tmp_path, name):
     "name", [name for name in optimizers.OPTIMIZERS if name in optax_lbfgs.__all__]
 )
 def test_default_settings_train_a_nonconvex_workload(command, name):
-    status, out, _ = command(f"train mlp-digits --optimizer {name} --steps 500 --json")
+    status, out, _ = command(f"train mlp-digits --optimizer {name} --steps 500 --devices 1 --json")
     assert status == 0
     assert json.loads(out)["final_objective"] < 0.5
 

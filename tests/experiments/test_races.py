@@ -47,7 +47,7 @@ def test_the_mini_batch_race(command, tmp_path, monkeypatch):
 
 
 def test_the_lecture_s_comparison(command, tmp_path):
-    status, out, _ = command("compare lin-digits --passes 10")
+    status, out, _ = command("compare lin-digits --passes 10 --devices 1")
     rows = cells(out)[4:]
     assert (status, len(rows)) == (0, 5)
     assert all(10 <= float(row[4]) < 20 for row in rows)

@@ -21,11 +21,11 @@ class Shampoo:
     def __init__(self, shape, frequency, longest, fold, matrix_eps, b1=0.9, b2=0.999):
         self.frequency, self.eps, self.b1, self.b2 = frequency, matrix_eps, b1, b2
         self.shape = []
-        for size in reversed([size for size in shape if size > 1] or [1]):
-            if fold and self.shape and size * self.shape[0] <= longest:
-                self.shape[0] *= size
+        for size in [size for size in shape if size > 1] or [1]:
+            if fold and self.shape and size * self.shape[-1] <= longest:
+                self.shape[-1] *= size
             else:
-                self.shape.insert(0, size)
+                self.shape.append(size)
         cuts = [[slice(i, i + longest) for i in range(0, size, longest)] for size in self.shape]
         self.blocks = [(index, {}, {}) for index in itertools.product(*cuts)]
         self.t, self.m, self.v = 0, 0.0, 0.0

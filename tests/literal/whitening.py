@@ -44,12 +44,27 @@ class Side:
         self.gram, self.diagonal = 0.4 * self.gram, 0.4 * self.diagonal
 
 
+class Peaks:
+    """Of the rows of a matrix."""
+
+    def __init__(self, length):
+        self.peaks = np.zeros(length)
+
+    def see(self, matrix, eps):
+        squares = np.mean(np.abs(matrix) ** 2, 1) + eps**2
+        self.peaks = np.maximum(0.999 * self.peaks, squares / squares.mean())
+
+    def gains(self):
+        return np.diag(np.maximum(0.1 * self.peaks.mean() / self.peaks, 1) ** 0.5)
+
+
 class Whitening:
     """On a list of layers, each a matrix."""
 
     def __init__(self, shapes, rank, window, eps):
         self.eps = eps
         self.sides = [[Side(length, rank) for length in shape] for shape in shapes]
+        self.peaks = [[Peaks(length) for length in shape] for shape in shapes]
         self.averages, self.log_scales = [0] * len(shapes), np.zeros(len(shapes))
         self.window, self.steps, self.due, self.anchor = window, 0, 1, None
 
@@ -68,14 +83,19 @@ class Whitening:
         self.steps += 1
         directions = []
         for i, (g, (rows, columns)) in enumerate(zip(gs, self.sides, strict=True)):
+            first, second = self.peaks[i]
+            first.see(g, self.eps)
+            second.see((first.gains() @ g).T, self.eps)
+            lifted = first.gains() @ g @ second.gains()
             if (self.due - self.steps) % np.clip(self.steps // 16, 1, 4) == 0:
-                rows.add(g @ columns.root, self.eps, rms(g))
-                columns.add((rows.root @ g).conj().T, self.eps, rms(g))
+                rows.add(lifted @ columns.root, self.eps, rms(lifted))
+                columns.add((rows.root @ lifted).conj().T, self.eps, rms(lifted))
             if self.steps == self.due:
                 rows.refresh()
                 columns.refresh()
             self.averages[i] = 0.85 * self.averages[i] + 0.15 * g
-            r = rows.root @ (0.85**2 * self.averages[i] + (1 - 0.85**2) * g) @ columns.root
+            ahead = 0.85**2 * self.averages[i] + (1 - 0.85**2) * g
+            r = rows.root @ first.gains() @ ahead @ second.gains() @ columns.root
             directions.append(0.4 * np.exp(self.log_scales[i]) * r / (rms(r) + self.eps))
         if self.steps == self.due:
             self.due += np.clip(self.steps // 8, 2, 200)

@@ -1,6 +1,5 @@
-"""Opens the states that any released format has stored. docs/checkpoints.md has the layouts."""
+"""What has changed in each state since format 1. docs/checkpoints.md has the layouts."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,9 +9,14 @@ import numpy as np
 from optax_lbfgs._lbfgs.diagonal import Diagonal
 from optax_lbfgs._lbfgs.history import OrderedHistory
 from optax_lbfgs._lbfgs.memory import Memory
+from optax_lbfgs._lbfgs.transformation import ScaledState
+from optax_lbfgs._methods.preconditioned import PreconditionerState
+from optax_lbfgs._methods.whitened_lbfgs import WhiteningState
 from optax_lbfgs._minimize.sampling import SamplingState
 from optax_lbfgs._minimize.solver import SolveState
 from optax_lbfgs._tree.algebra import Tree
+from optax_lbfgs._upgrade import factors
+from optax_lbfgs._upgrade.stored import children, filled
 
 
 def upgrade_state(stored: Any, template: Tree) -> Tree:
@@ -20,6 +24,7 @@ def upgrade_state(stored: Any, template: Tree) -> Tree:
 
     Pairs, factors, momentum and counters are all kept. A history may grow, and it shrinks to
     its newest pairs only if the template's is shorter. New fields start as `init` sets them.
+    Kronecker factors whose axes have changed start again, and a warning names their leaves.
 
     Args:
         stored: What `flax.serialization.msgpack_restore` has read, or Orbax without a target.
@@ -40,60 +45,22 @@ def upgrade_state(stored: Any, template: Tree) -> Tree:
         >>> optax.tree.get(state, "rho").shape
         (30,)
     """
-    return _filled(stored, template, "state")
+    return filled(stored, template, "state", _migrated)
 
 
-def _filled(stored: Any, template: Tree, path: str) -> Tree:
-    if not jax.tree.leaves(template):
-        return template
-    if jax.tree_util.treedef_is_leaf(jax.tree.structure(template)):
-        return _leaf(stored, template, path)
-    children, structure = jax.tree.flatten_with_path(template, lambda x: x is not template)
-    fields = _fields(stored)
+def _migrated(fields: dict[str, Any], template: Any) -> dict[str, Any]:
     if isinstance(template, SolveState) and "first_gradient" in fields:
-        fields = _solve_of_format_1(fields, template)
+        return _solve_of_format_1(fields, template)
     if isinstance(template, Memory) and {"history", "initial"} <= fields.keys():
-        fields = _fitted_memory(fields, template)
-    if hasattr(template, "unbox") and not fields:  # Flax stores a box as its content.
-        fields = {"value": stored}
-
-    def child(key: Any, node: Tree) -> Tree:
-        name = jax.tree_util.keystr(key, simple=True)
-        if name not in fields and jax.tree.leaves(node):
-            raise ValueError(
-                f"The stored {path} has no {name}: it is of another optimizer or model."
-            )
-        return _filled(fields.get(name), node, f"{path}.{name}")
-
-    return jax.tree.unflatten(structure, [child(*item) for item in children])
-
-
-def _fields(node: Any) -> dict[str, Any]:
-    """A node's children by name. Flax stores a sequence as a dictionary, and Orbax as a list."""
-    if isinstance(node, Mapping):
-        return {str(key): value for key, value in node.items()}
-    if hasattr(node, "_asdict"):
-        return node._asdict()
-    return {str(i): x for i, x in enumerate(node)} if isinstance(node, list | tuple) else {}
-
-
-def _leaf(stored: Any, template: Any, path: str) -> Any:
-    if not hasattr(template, "dtype"):
-        return template if stored is None else stored
-    if (
-        getattr(stored, "shape", None if stored is None or _fields(stored) else ())
-        != template.shape
-    ):
-        raise ValueError(
-            f"The stored {path} is no array of shape {template.shape}: it is of another optimizer "
-            "or model, or has other settings."
-        )
-    array = jnp.array(stored, template.dtype)
-    return jax.device_put(array, template.sharding) if _is_placed(template) else array
-
-
-def _is_placed(leaf: Any) -> bool:
-    return isinstance(getattr(leaf, "sharding", None), jax.sharding.NamedSharding)
+        return _fitted_memory(fields, template)
+    if isinstance(template, ScaledState) and "memory" in fields:
+        # A run that has accepted pairs under the old threshold keeps it.
+        return {"threshold": 0.01 * (children(fields["memory"])["pairs_accepted"] > 0)} | fields
+    if isinstance(template, WhiteningState) and "sides" in fields and "peaks" not in fields:
+        return factors.whitening(fields, template) | {"peaks": _concrete(template.peaks)}
+    if isinstance(template, PreconditionerState) and "factors" in fields:
+        return factors.preconditioner(fields, template)
+    return fields
 
 
 def _concrete(tree: Tree) -> Tree:
@@ -103,10 +70,13 @@ def _concrete(tree: Tree) -> Tree:
 
 def _fitted_memory(fields: dict[str, Any], template: Memory) -> dict[str, Any]:
     """With the template's number of slots, and its diagonal where a scalar matrix was stored."""
-    history, initial = _fields(fields["history"]), _fields(fields["initial"])
+    history, initial = children(fields["history"]), children(fields["initial"])
     blocks = getattr(template.initial, "blocks", None)
-    if isinstance(blocks, Diagonal) and not _fields(initial.get("blocks")):
+    if isinstance(blocks, Diagonal) and not children(initial.get("blocks")):
         initial["blocks"] = Diagonal.identity(_concrete(blocks.entries))
+    if isinstance(blocks, list) and "blocks" in initial:
+        params = factors.one_model(template.history.pairs, template.history.rho.ndim)
+        initial["blocks"] = factors.blocks(initial["blocks"], blocks, params)
     old, size = np.shape(history["rho"])[-1], template.history.rho.shape[-1]
     newest = np.asarray(history["newest"])
     if old != size or (isinstance(template.history, OrderedHistory) and (newest != old - 1).any()):
@@ -148,10 +118,10 @@ def _solve_of_format_1(old: dict[str, Any], template: SolveState) -> dict[str, A
             | counts
             | {"here": here._replace(loss=old["value"]), "optimizer": own, "stopping": stopping}
         )
-    own = _fields(old["optimizer"])
-    search = _fields(own["search"])
+    own = children(old["optimizer"])
+    search = children(own["search"])
     gradient = jax.tree.map(np.conj, search["grad"])
-    extras = _fields(own.get("extras")).get("0", here.extras)
+    extras = children(own.get("extras")).get("0", here.extras)
     counts = {"steps": own["count"], "evaluations": own["evaluations"]}
     return (
         old

@@ -1,0 +1,1 @@
+"""Opens the states that any released format has stored."""
