@@ -16,6 +16,7 @@ COMMANDS = {
     "compare": "compare methods on equal numbers of examples accessed",
     "race": "race line-search optimizers on PINNs and fits",
     "redrawn-race": "race minimize against SOAP and Adam on redrawn points",
+    "precision-race": "race least_squares on PINNs: the error after a fixed time",
     "minibatch-race": "race mini-batch optimizers to tuned Adam's loss",
     "cutest": "compare minimize with its peers on the CUTEst problems",
     "fits": "time minimize on many fits, with bounds, and under a gradient",

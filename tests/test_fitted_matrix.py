@@ -13,13 +13,13 @@ from jax.sharding import PartitionSpec as P
 
 import optax_lbfgs
 from optax_lbfgs._kronecker import layers as matrices
+from optax_lbfgs._kronecker.layout import Layout
 from optax_lbfgs._lbfgs import fitted_matrix
 from optax_lbfgs._lbfgs.history import History
 from optax_lbfgs._lbfgs.memory import Memory
 from optax_lbfgs._lbfgs.safeguards import CautiousTest
 from tests.contract.test_sharding import make_mesh
 from tests.literal import thesis as literal
-from optax_lbfgs._kronecker.layout import Layout
 from tests.support import all_finite, flat, random_tree
 
 pytestmark = pytest.mark.usefixtures("x64")

@@ -41,7 +41,7 @@ def _stops() -> Iterator[int]:
         yield steps
 
 
-def _stepping(init: Callable[[Any, Any], Any], step: Callable[[Any, Any, Any], Any]) -> Runner:
+def stepping(init: Callable[[Any, Any], Any], step: Callable[[Any, Any, Any], Any]) -> Runner:
     """Runs `step(index, (params, state), examples)` in compiled stretches."""
 
     @functools.partial(jax.jit, donate_argnums=0)
@@ -71,7 +71,7 @@ def search_step(tx: Any, loss: Callable[[Any], jax.Array], params: Any, state: A
 
 
 def _line_search(tx: optax.GradientTransformation, loss: Loss) -> Runner:
-    return _stepping(
+    return stepping(
         lambda params, examples: tx.init(params),
         lambda _, carry, examples: search_step(tx, lambda p: loss(p, examples), *carry),
     )
@@ -84,7 +84,7 @@ def _adam_then_lbfgs(loss: Loss) -> Runner:
         updates, state = adam.update(jax.grad(loss)(carry[0], examples), carry[1])
         return optax.apply_updates(carry[0], updates), state
 
-    first = _stepping(lambda params, examples: adam.init(params), adam_step)
+    first = stepping(lambda params, examples: adam.init(params), adam_step)
     second = _line_search(optax.lbfgs(memory_size=50), loss)
 
     def run(params: Any, examples: Any, is_over: Callable[[int, float], bool]) -> list[Snapshot]:
@@ -96,8 +96,8 @@ def _adam_then_lbfgs(loss: Loss) -> Runner:
     return run
 
 
-def _optimistix(loss: Loss) -> Runner:
-    solver: Any = optimistix.LBFGS(rtol=0, atol=0, history_length=50)
+def optimistix_runner(solver: Any, loss: Loss) -> Runner:
+    """Any minimiser of Optimistix's kind."""
     static: list[Any] = []
 
     def fun(params: Any, examples: Any) -> tuple[jax.Array, None]:
@@ -115,7 +115,7 @@ def _optimistix(loss: Loss) -> Runner:
         params, state, _ = solver.step(fun, carry[0], examples, {}, state, frozenset())
         return params, eqx.filter(state, eqx.is_array)
 
-    return _stepping(init, step)
+    return stepping(init, step)
 
 
 def _scipy(loss: Loss) -> Runner:
@@ -164,6 +164,6 @@ CONTESTANTS: dict[str, Callable[[Loss], Runner]] = {
     "lbfgs": functools.partial(_line_search, optax_lbfgs.lbfgs()),
     "broyden": functools.partial(_line_search, optax_lbfgs.bfgs(method="self_scaled_broyden")),
     "adam-then-optax": _adam_then_lbfgs,
-    "optimistix": _optimistix,
+    "optimistix": functools.partial(optimistix_runner, optimistix.LBFGS(0, 0, history_length=50)),
     "scipy": _scipy,
 }

@@ -59,7 +59,7 @@ class RunFolder:
     def of(cls, settings: dict[str, Any], root: Path, path: Path | None) -> "RunFolder":
         """The folder `path`, or the one for these settings under `root`, in the format it has."""
         # Format 1 left out the thesis's threshold, which was its default.
-        implied = {k: v for k, v in settings["options"].items() if published.THRESHOLD != {k: v}}
+        implied = {k: v for k, v in settings["options"].items() if {k: v} != published.THRESHOLD}
         for options in (settings["options"], implied):
             older = settings | {"format": 1, "options": options}
             folder = cls(path or root / name_of(older), older)

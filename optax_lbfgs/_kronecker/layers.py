@@ -20,6 +20,11 @@ def is_matrix(leaf: jax.Array) -> bool:
     return min(math.prod(leaf.shape[:-1]), math.prod(leaf.shape[-1:])) > 1
 
 
+def is_network(params: Tree) -> bool:
+    """Whether any leaf is a matrix."""
+    return any(map(is_matrix, jax.tree.leaves(params)))
+
+
 def layer_factors(matrix: jax.Array) -> kronecker.Axes:
     """Fresh factors for the axes of a layer that are short enough to rotate."""
     return kronecker.identity(matrix, _LONGEST_AXIS if is_matrix(matrix) else _LONGEST_VECTOR)

@@ -8,7 +8,7 @@ import optax
 
 from optax_lbfgs import _checks as checks
 from optax_lbfgs._kronecker import factors as kronecker
-from optax_lbfgs._kronecker.layers import from_layers, is_matrix, layer_factors, to_layers
+from optax_lbfgs._kronecker.layers import from_layers, is_network, layer_factors, to_layers
 from optax_lbfgs._kronecker.layout import Layout
 from optax_lbfgs._lbfgs.diagonal import Diagonal
 from optax_lbfgs._lbfgs.history import History, Pair
@@ -79,7 +79,7 @@ class FittedMatrix(NamedTuple):
 
         scalar, leaves = ScalarMatrix().init(params, history), jax.tree.leaves(params)
         blocks: Any = jnp.zeros((), bool)
-        if self.kronecker and any(map(is_matrix, leaves)):
+        if self.kronecker and is_network(params):
             blocks = list(map(block, to_layers(params, self.layout)))
         elif leaves and self.diagonal:
             blocks = Diagonal.identity(params)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_lbfgs._kronecker.layers import is_matrix
+from optax_lbfgs._kronecker.layers import is_network
 from optax_lbfgs._lbfgs.interfaces import InitialMatrix
 from optax_lbfgs._linesearch import adapter
 from optax_lbfgs._linesearch.box import Box
@@ -163,7 +163,7 @@ class Searcher(NamedTuple):
 
         # Without a pair, a step moves a network by at most one in all, as in optax, and other
         # variables by up to one each, whatever the scale of the loss.
-        if isinstance(self.linesearch, Wolfe) and not _is_network(params):
+        if isinstance(self.linesearch, Wolfe) and not is_network(params):
             first = unit = 1 / algebra.largest(step, like)
         else:
             unit = jax.lax.rsqrt(algebra.dot(step, step, like))
@@ -253,7 +253,7 @@ class Searcher(NamedTuple):
         bracket, accepted, failed = self.linesearch.judge(bracket, trial, predicted, moved)
         accepted &= ~refresh
 
-        if self.uses_values and not _is_network(params):
+        if self.uses_values and not is_network(params):
             factor = jnp.where(accepted, _end_curvature(bracket.start, trial, predicted), 1)
             state = _with_y_scaled(state, box.project(there.gradient, point), factor)
         errors = optax.ZoomLinesearchInfo(
@@ -298,10 +298,6 @@ class Searcher(NamedTuple):
             search=searched._replace(learning_rate=rate), evaluations=state.evaluations + made
         )
         return Descent(point, there, state, search), accepted, ~accepted
-
-
-def _is_network(params: Tree) -> bool:
-    return any(map(is_matrix, jax.tree.leaves(params)))
 
 
 def _power_of_two(x: jax.Array) -> jax.Array:

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import jax
 import optax
 from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
 from optax_lbfgs import _checks as checks
-from optax_lbfgs._kronecker.layers import is_matrix
+from optax_lbfgs._kronecker.layers import is_network
 from optax_lbfgs._kronecker.layout import Layout
 from optax_lbfgs._lbfgs.fitted_matrix import FittedMatrix
 from optax_lbfgs._lbfgs.interfaces import InitialMatrix
@@ -107,7 +106,7 @@ def initial_matrix_named(name: str, diagonal: bool, layer_axes: Any) -> InitialM
 
 
 def _usual_size(params: Tree) -> int:
-    if any(map(is_matrix, jax.tree.leaves(params))):
+    if is_network(params):
         return _SHORT_HISTORY
     weights = max(flat.size(params), 1)
     cheap = min(max(_CHEAP_HISTORY // weights, _SHORT_HISTORY), _LONG_HISTORY)

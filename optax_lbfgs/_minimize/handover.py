@@ -23,15 +23,16 @@ from optax_lbfgs._tree.cost import cost_of
 
 TRIAL = 5  # A method is judged after the time of so many Levenberg-Marquardt steps.
 _SHORTEST_TRIAL = 50  # Evaluations.
-LEAST_SHARE = 0.1  # Of the time, that goes to Levenberg-Marquardt even while it loses.
-HEAD_START = 1.0
+LEAST_SHARE = 0.25  # Of L-BFGS's time, that goes to Levenberg-Marquardt even while it loses.
+HEAD_START = 4.0  # Its gains grow as its damping falls, so L-BFGS must be so much faster.
 
 
 class Progress(NamedTuple):
-    """Each array but the first has an entry for L-BFGS, then one for Levenberg-Marquardt.
+    """`rates` and `totals` have an entry for L-BFGS, then one for Levenberg-Marquardt.
 
     Attributes:
         is_marquardt: Whose turn it is.
+        loss: The last one seen.
         gain: The fall in the logarithm of the loss, since the last choice.
         time: Likewise, the time.
         rates: Each method's last gain over its time.
@@ -39,6 +40,7 @@ class Progress(NamedTuple):
     """
 
     is_marquardt: jax.Array
+    loss: jax.Array
     gain: jax.Array
     time: jax.Array
     rates: jax.Array
@@ -55,7 +57,7 @@ class Progress(NamedTuple):
         rates = jnp.where(is_own, jnp.where(turn.failed, 0, new.gain / new.time), self.rates)
         is_owed = new.totals[1] < LEAST_SHARE * new.totals[0]
         is_faster = HEAD_START * rates[1] >= rates[0]
-        chosen = Progress(is_faster | is_owed, 0 * gain, 0 * time, rates, new.totals)
+        chosen = Progress(is_faster | is_owed, self.loss, 0 * gain, 0 * time, rates, new.totals)
         is_due = turn.failed | (new.time >= jnp.maximum(TRIAL * price, _SHORTEST_TRIAL))
         return algebra.where(turn.ended & is_due, chosen, new)
 
@@ -81,7 +83,7 @@ class HandoverSolver(Defaults):
         return HandoverState(
             self.search.init(objective, params, limits),
             self.marquardt.init(objective, params, limits),
-            Progress(jnp.asarray(False), zeros[0], zeros[0], zeros, zeros),
+            Progress(jnp.asarray(False), zeros[0] + jnp.nan, zeros[0], zeros[0], zeros, zeros),
         )
 
     def idle(self, objective: Objective, state: SolveState) -> Any:
@@ -118,8 +120,13 @@ class HandoverSolver(Defaults):
         )
         # A rejected trial needs no new Jacobian.
         time = jnp.where(is_marquardt, jnp.where(turn.ended, price, price / 4), 1)
-        gain = jnp.nan_to_num(jnp.log(state.here.loss / turn.state.here.loss))
-        progress = algebra.where(refresh, progress, progress.after(gain, time, price, turn))
+        # Early on each batch L-BFGS gains fast by overfitting, so it pays for the rise at a redraw.
+        loss = turn.state.here.loss.astype(time.dtype)
+        gain = jnp.nan_to_num(jnp.log(progress.loss / loss), posinf=0, neginf=0)
+        after = progress._replace(loss=loss).after(gain, jnp.where(refresh, 0, time), price, turn)
+        progress = algebra.where(
+            refresh & progress.is_marquardt, progress._replace(loss=loss), after
+        )
         search = algebra.where(is_marquardt, self.search.on_new_loss(search), search)
         return turn._replace(
             state=turn.state._replace(optimizer=HandoverState(search, marquardt, progress)),

@@ -1,5 +1,6 @@
 """The arguments of `least_squares`, and its choice of a solver."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,11 @@ from optax_lbfgs._tree.algebra import Tree
 _CHEAP_STEP = 3e8  # Flops. Below this, Levenberg-Marquardt runs alone.
 
 
+@dataclasses.dataclass(frozen=True)
+class _Options(Options):
+    steps_per_sample: int = 25
+
+
 def least_squares(
     fun: Callable[..., Any],
     params: Any,
@@ -39,7 +45,7 @@ def least_squares(
     data: Any = None,
     sample: Callable[..., Any] | None = None,
     sample_sees_params: bool = False,
-    steps_per_sample: int = 100,
+    steps_per_sample: int = _Options.steps_per_sample,
     validation_fn: Callable[[Any], jax.Array] | None = None,
     gradient_rtol: ArrayLike | None = None,
     value_rtol: ArrayLike = 0.0,
@@ -81,7 +87,7 @@ def least_squares(
         Moré, The Levenberg-Marquardt algorithm: implementation and theory, 1978.
         Transtrum and Sethna, Improvements to the Levenberg-Marquardt algorithm, arXiv 1201.5885.
     """
-    options = Options(
+    options = _Options(
         max_steps,
         max_passes,
         data,

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from optax_lbfgs._kronecker.layers import is_network
 from optax_lbfgs._linesearch.box import Box
 from optax_lbfgs._minimize.gauss_newton import Form
-from optax_lbfgs._minimize.jacobian import Jacobian
+from optax_lbfgs._minimize.jacobian import FEW_WEIGHTS, Jacobian
 from optax_lbfgs._minimize.objective import Objective
 from optax_lbfgs._minimize.solver import Defaults, SolveState, Turn
 from optax_lbfgs._minimize.stopping import Limits
@@ -71,7 +73,7 @@ class MarquardtSolver(Defaults):
         def linearize(carry: tuple[MarquardtState, Form]) -> tuple[MarquardtState, Form]:
             form, is_separable = self.form.at(self.jacobian, flat.ravel(params), batch)
             norms = jnp.nan_to_num(form.column_norms(), posinf=0)
-            scales = jnp.maximum(MEMORY * carry[0].scales, POOL(norms, params))
+            scales = jnp.maximum(MEMORY * carry[0].scales, _pooled(norms, params))
             return MarquardtState(carry[0].damping, scales, is_separable), form
 
         begins = ~refresh & (work.rejected == 0)
@@ -160,5 +162,9 @@ class MarquardtSolver(Defaults):
         return optimizer._replace(damping=damping, scales=jnp.zeros_like(optimizer.scales))
 
 
-def POOL(norms, params):
-    return norms
+def _pooled(norms: jax.Array, params: Tree) -> jax.Array:
+    """A network's weights share a unit in each leaf. On their own, idle ones would run away."""
+    if len(norms) <= FEW_WEIGHTS or not is_network(params):
+        return norms
+    leaves = jnp.split(norms, np.cumsum(list(map(flat.size, jax.tree.leaves(params))))[:-1])
+    return jnp.concatenate([jnp.full_like(x, jnp.sqrt(jnp.mean(x**2))) for x in leaves if x.size])

@@ -67,7 +67,7 @@ class Options:
 
     def gives(self, name: str) -> bool:
         """Whether this option differs from its default."""
-        value, usual = getattr(self, name), getattr(Options, name)
+        value, usual = getattr(self, name), getattr(type(self), name)
         return value is not None and (usual is None or is_traced(value) or bool(value != usual))
 
     def split(self, fun: Any, params: Tree) -> tuple[Tree, Join]:

@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import chex
-import jax
 import jax.numpy as jnp
 import optax
 import orbax.checkpoint as ocp
