@@ -12,8 +12,10 @@ from experiments.fits import bounded, curves
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("race", choices=("many", "many-bounded", "bounded", "gradient"))
-    parser.add_argument("--fits", type=integer(1, 10**6), default=2000, help="in the first two")
+    parser.add_argument(
+        "race", choices=("many", "many-bounded", "many-squares", "bounded", "gradient")
+    )
+    parser.add_argument("--fits", type=integer(1, 10**6), default=2000, help="in the first three")
     parser.add_argument("--points", type=integer(5, 10**6), default=50, help="in each of those")
     parser.add_argument("--seed", type=integer(0), default=0)
     add_precision(parser)
@@ -39,12 +41,10 @@ def run(arguments: argparse.Namespace) -> int:
             for solver, (solve, both, slope) in bounded.gradient_race(random).items():
                 print(f"| {solver} | {solve:.3g} | {both:.3g} | {slope:.7g} |")
         else:
-            entries = curves.race(
-                arguments.race == "many-bounded", arguments.fits, arguments.points, arguments.seed
-            )
+            entries = curves.race(arguments.race, arguments.fits, arguments.points, arguments.seed)
             print("| solver | ms | over ours | first call, s | solved |\n|---|--:|--:|--:|--:|")
             for solver, (seconds, first, solved) in entries.items():
-                ratio = seconds / entries["minimize"].seconds
+                ratio = seconds / next(iter(entries.values())).seconds
                 print(
                     f"| {solver} | {seconds * 1e3:.1f} | {ratio:.2f} | {first:.1f} | {solved:.2%} |"
                 )

@@ -2,6 +2,7 @@
 
 import gzip
 import math
+import re
 import struct
 import zlib
 from pathlib import Path
@@ -11,25 +12,37 @@ import numpy as np
 from experiments.data.dataset import Split, Splits
 from experiments.errors import UserError
 
+_FILE = re.compile(r"(train|t10k)-(images|labels)[-.]idx[13]-ubyte( \(\d+\))?(\.gz)?", re.I)
+_FOLDER = re.compile("mnist|raw", re.I)  # Not any: Fashion-MNIST's files have the same names.
+
 
 def read(place: Path) -> Splits | None:
-    """From a folder, from one of the files in it, or from the folder that torchvision fills."""
-    folder = place.parent if place.is_file() and "ubyte" in place.name else place
-    for candidate in (folder, folder / "mnist", folder / "MNIST" / "raw"):
-        if training := _split(candidate, "train"):
-            return training, _split(candidate, "t10k")
+    """From a folder, from one of the files in it, or from a usual folder inside it."""
+    if place.is_file():
+        place = place.parent if _FILE.fullmatch(place.name) else place
+        place = place.parent if _FILE.fullmatch(place.name) else place
+    folders = [place]
+    for _ in range(2):
+        folders += [p for f in folders for p in sorted(f.glob("*")) if _FOLDER.fullmatch(p.name)]
+    for folder in folders:
+        if training := _split(folder, "train"):
+            return training, _split(folder, "t10k")
     return None
 
 
 def _split(folder: Path, part: str) -> Split | None:
-    images, labels = _find(folder, f"{part}-images", 3), _find(folder, f"{part}-labels", 1)
-    return (read_idx(images, 3), read_idx(labels, 1)) if images and labels else None
-
-
-def _find(folder: Path, stem: str, axes: int) -> Path | None:
-    # Some archive tools unpack train-images-idx3-ubyte.gz as train-images.idx3-ubyte.
-    names = (f"{stem}{mark}idx{axes}-ubyte{end}" for mark in "-." for end in ("", ".gz"))
-    return next((folder / name for name in names if (folder / name).is_file()), None)
+    found = {}
+    for entry in sorted(folder.glob("*"), reverse=True):
+        # Some archive tools unpack a file into a folder of its own name.
+        if (name := _FILE.fullmatch(entry.name)) and name[1].lower() == part:
+            paths = (p for p in (entry, *entry.glob("*")) if _FILE.fullmatch(p.name))
+            found |= {name[2].lower(): path for path in paths if path.is_file()}
+    if len(found) == 1:
+        missing = "labels" if "images" in found else "images"
+        raise UserError(
+            f"{folder} has {part}-{next(iter(found))} but no {part}-{missing}: download them."
+        )
+    return (read_idx(found["images"], 3), read_idx(found["labels"], 1)) if found else None
 
 
 def read_idx(path: Path, axes: int) -> np.ndarray:

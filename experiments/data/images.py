@@ -32,7 +32,8 @@ class Source:
         if splits is None:
             raise UserError(
                 f"there is no {self.name} in {place}. Fetch {self.files} and point --data-dir at "
-                f"them, or at a {self.name}.npz; or run `{prepared.command(self.name)}`."
+                f"them, or at a {self.name}.npz; or run `{prepared.command(self.name)}`, which "
+                "needs `pip install tensorflow tensorflow-datasets apache-beam mlcroissant`."
             )
         training = self._checked(splits[0], place)
         return Dataset(
@@ -46,7 +47,7 @@ class Source:
 
     def _find(self, place: Path) -> Splits | None:
         if place.is_file() and place.suffix.lower() == ".npz":
-            return npz.read(place)
+            return self._of_npz(place)
         if splits := self.read(place) or prepared.read(place, self.name):
             return splits
         # The digit that follows tells cifar100 from cifar10.
@@ -55,7 +56,18 @@ class Source:
         if len(found) > 1:
             names = " and ".join(path.name for path in found)
             raise UserError(f"{place} holds {names}: point --data-dir at one of them.")
-        return npz.read(found[0]) if found else None
+        return self._of_npz(found[0]) if found else None
+
+    def _of_npz(self, path: Path) -> Splits:
+        """Nothing in such a file says which data set it holds, but its labels may."""
+        splits = npz.read(path)
+        labels = self._checked(splits[0], path)[1]
+        if self.classes == 100 and labels.max() < 20:
+            raise UserError(
+                f"{path} has no label above {labels.max()}, so it holds CIFAR-10 or coarse labels: "
+                "use CIFAR-100's file, with its fine labels."
+            )
+        return splits
 
     def _checked(self, split: Split, place: Path) -> Split:
         (images, labels), (height, width, channels) = split, self.shape
@@ -68,14 +80,26 @@ class Source:
                 f"{place} holds images of shape {images.shape[1:]}, but {self.name}'s have shape "
                 f"{self.shape}."
             )
+        if labels.ndim == 2 and labels.shape[1] > 1:
+            is_one_hot = np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()
+            if not is_one_hot or labels.shape[1] != self.classes:
+                raise UserError(
+                    f"{place} holds labels of shape {labels.shape}, which are not one-hot over "
+                    f"{self.name}'s {self.classes} classes."
+                )
+            labels = labels.argmax(1)
         if labels.shape not in ((len(images),), (len(images), 1)) or not len(images):
             raise UserError(
                 f"{place} holds {len(images)} images and {labels.size} labels, but each image "
                 "needs one: fetch the files again."
             )
-        for kind, values, limit in (("pixels", images, 256), ("labels", labels, self.classes)):
-            if not _are_whole_numbers(values, limit):
-                raise UserError(f"{place}: {kind} must be whole numbers from 0 to {limit - 1}.")
+        if images.dtype.kind in "biuf" and images.max() <= 1:
+            scaled = 255 * images.astype(np.float32)
+            images = scaled.round() if np.abs(scaled - scaled.round()).max() < 0.1 else images
+        if not _are_whole_numbers(images, 256):
+            raise UserError(f"{place}: pixels must be whole numbers to 255, or such numbers / 255.")
+        if not _are_whole_numbers(labels, self.classes):
+            raise UserError(f"{place}: labels must be whole numbers from 0 to {self.classes - 1}.")
         return images.astype(np.uint8, copy=False), labels.astype(np.int32).ravel()
 
 

@@ -14,6 +14,7 @@ import scipy.optimize
 import optax_lbfgs
 
 _MOST_STEPS = 256
+_TOLERANCES = 1e-3, 1e-5, 1e-8
 _SLACK = 1e-4  # A loss within this share of the best is the same loss.
 _LOWER, _UPPER = np.array([0, -2, 0.3, 0]), np.array([2.5, 2, 3, np.inf])
 
@@ -74,24 +75,39 @@ def _jacobian(t: np.ndarray, height: float, centre: float, width: float, _: floa
     return np.stack([bell, height * bell * z / width, height * bell * z**2 / width, t * 0 + 1], 1)
 
 
-def contestants(is_bounded: bool) -> dict[str, Solve]:
+def _curve_fit(start: np.ndarray, y: np.ndarray) -> np.ndarray:
+    t = np.linspace(-5, 5, len(y))
+    return scipy.optimize.curve_fit(lambda t, *p: _peak(p, t, np), t, y, start, jac=_jacobian)[0]
+
+
+def contestants(kind: str) -> dict[str, Solve]:
     """Ours, with default settings, and then its peers. Optimistix runs at several tolerances."""
 
     def ours(p: jax.Array, y: jax.Array, **options: Any) -> jax.Array:
         return optax_lbfgs.minimize(_loss, p, data=y, max_steps=_MOST_STEPS, **options).params
 
-    if is_bounded:
+    def squares(p: jax.Array, y: jax.Array) -> jax.Array:
+        return optax_lbfgs.least_squares(_residuals, p, data=y, max_steps=_MOST_STEPS).params
+
+    if kind == "many-squares":
+        peer = optimistix.least_squares, _residuals, optimistix.LevenbergMarquardt
+        return {
+            "least_squares": _mapped(squares),
+            **{f"Optimistix's LM, {x:g}": _optimistix(*peer, x) for x in _TOLERANCES},
+            "SciPy's curve_fit": _looped(_curve_fit),
+        }
+    if kind == "many-bounded":
         bounded = _mapped(lambda p, y: ours(p, y, bounds=(_LOWER, _UPPER)))
         return {"minimize": bounded, "SciPy's L-BFGS-B": _looped(_l_bfgs_b)}
     return {"minimize": _mapped(ours)} | {
         f"Optimistix's BFGS, {tolerance:g}": _optimistix(
             optimistix.minimise, _loss, optimistix.BFGS, tolerance
         )
-        for tolerance in (1e-3, 1e-5, 1e-8)
+        for tolerance in _TOLERANCES
     }
 
 
-def race(is_bounded: bool, fits: int, points: int, seed: int) -> dict[str, Entry]:
+def race(kind: str, fits: int, points: int, seed: int) -> dict[str, Entry]:
     """Times each solver on the same curves, from starts up to 30% off."""
     random, dtype = np.random.default_rng(seed), jnp.result_type(float)
     truth = random.uniform([1, -1.5, 0.6, -0.2], [3, 1.5, 1.6, 1], (fits, 4))
@@ -105,7 +121,7 @@ def race(is_bounded: bool, fits: int, points: int, seed: int) -> dict[str, Entry
         return time.perf_counter() - began, params
 
     losses, seconds = {}, {}
-    for name, solve in contestants(is_bounded).items():
+    for name, solve in contestants(kind).items():
         first, params = timed(solve)
         losses[name] = np.nan_to_num(jax.vmap(_loss)(params, curves), nan=np.inf)
         seconds[name] = statistics.median(timed(solve)[0] for _ in range(3)), first

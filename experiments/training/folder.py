@@ -99,15 +99,25 @@ class RunFolder:
             "devices": [device.device_kind for device in jax.devices()[:devices]],
         }
         write_json(self.path / "machines.json", [*(self._read("machines.json") or []), machine])
-        with self._manager() as manager:
-            if (step := manager.latest_step()) is None:
-                return None
-            is_current = self.settings["format"] == FORMAT
-            carry = ocp.args.StandardRestore(fresh) if is_current else _as_stored()
-            parts = ocp.args.Composite(carry=carry, outcome=ocp.args.JsonRestore())
-            saved = manager.restore(step, args=parts)
-        carry = saved["carry"] if is_current else optax_lbfgs.upgrade_state(saved["carry"], fresh)
-        return carry, Outcome.of(saved["outcome"])
+        steps = [path for path in self.path.glob("checkpoints/*") if path.name.isdigit()]
+        if not steps:
+            return None
+        last, is_current = max(steps, key=lambda p: int(p.name)), self.settings["format"] == FORMAT
+        target = ocp.args.StandardRestore(fresh) if is_current else _as_stored()
+        try:
+            # Not through a manager, which would delete what it takes for an unfinished save.
+            with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
+                parts = ocp.args.Composite(carry=target, outcome=ocp.args.JsonRestore())
+                saved = checkpointer.restore(last, args=parts)
+            carry = (
+                saved["carry"] if is_current else optax_lbfgs.upgrade_state(saved["carry"], fresh)
+            )
+            return carry, Outcome.of(saved["outcome"])
+        except Exception as error:  # Orbax and TensorStore raise many kinds.
+            raise UserError(
+                f"the checkpoint {last} is cut off or damaged ({type(error).__name__}). Remove "
+                "that folder, and the run goes on from an earlier one, or from its start."
+            ) from error
 
     def save(self, carry: Any, outcome: Outcome) -> None:
         """Replaces the checkpoint."""

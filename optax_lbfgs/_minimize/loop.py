@@ -77,9 +77,9 @@ def solve(problem: Problem, params: Tree, state: SolveState | None, watcher: Wat
     """Takes up to `max_steps` steps from `params`, with what `state` has learned."""
     length = min(int(problem.limits.max_steps), _LONGEST_HISTORY) + 1
     # Outside `jit`, calls with other budgets can share their compiled segments.
-    room = length if is_traced((problem, params, state)) else 1 << max(length.bit_length(), 12)
-    run = _begin(problem, params, state, room)
-    if is_traced(run):
+    capacity = length if is_traced((problem, params, state)) else 1 << max(length.bit_length(), 12)
+    run = _begin(problem, params, state, capacity)
+    if is_traced((problem, run)):
         run = _run_traced(problem, run, watcher)
     else:
         with contextlib.closing(watcher):
@@ -184,7 +184,7 @@ def first_state(problem: Problem, params: Tree) -> SolveState:
 
 
 @compiled
-def _begin(problem: Problem, params: Tree, state: SolveState | None, room: int) -> Run:
+def _begin(problem: Problem, params: Tree, state: SolveState | None, capacity: int) -> Run:
     objective, solver, _ = problem
     params = objective.box.clip(params)
     if state is None:
@@ -205,7 +205,7 @@ def _begin(problem: Problem, params: Tree, state: SolveState | None, room: int) 
             state = state._replace(best=state.best._replace(value=score))
     status = _code(~objective.is_mean(state.params, state.batch), Status.NOT_A_MEAN)
     status = _code(~objective.box.is_valid(), Status.BAD_BOUNDS, status)
-    history, yes = jnp.full(room, jnp.nan, state.here.loss.dtype), jnp.asarray(True)
+    history, yes = jnp.full(capacity, jnp.nan, state.here.loss.dtype), jnp.asarray(True)
     work = solver.idle(objective, state)
     run = Run(state, work, status, status, yes, yes, ~yes, state.steps, state.steps, history)
     return _planned(problem, run)

@@ -62,6 +62,15 @@ class RobustLoss(NamedTuple):
         scaled = residuals / jnp.asarray(self.f_scale).astype(residuals.dtype)
         return residuals * jnp.sqrt(ratio(algebra.squares(scaled))).astype(residuals.dtype)
 
+    def influence(self, residuals: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The slope psi of each residual's cost, and its curvature psi', over its real parts."""
+        ratio, parts = _LOSSES[self.name] or jnp.ones_like, 1 + jnp.iscomplexobj(residuals)
+        z = algebra.squares(residuals / jnp.asarray(self.f_scale).astype(residuals.dtype))
+        ones = jnp.ones_like(z)
+        weights, bends = jax.jvp(jax.grad(lambda z: jnp.sum(z * ratio(z))), (z,), (ones,))
+        curvatures = weights + 2 * z * bends / parts
+        return weights.astype(residuals.dtype) * residuals, jnp.repeat(curvatures.ravel(), parts)
+
 
 def residual_leaves(output: Any) -> list[jax.Array]:
     """Requires that `fun` has returned residuals."""

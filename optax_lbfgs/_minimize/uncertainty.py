@@ -5,11 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from optax_lbfgs import _checks as checks
 from optax_lbfgs._linesearch.box import Box
 from optax_lbfgs._minimize import objective as objectives
 from optax_lbfgs._minimize import structure
+from optax_lbfgs._minimize.residuals import RobustLoss
 from optax_lbfgs._tree import algebra, flat
 from optax_lbfgs._tree.algebra import Tree, matmul
 from optax_lbfgs._tree.program import Program, compiled, is_traced
@@ -28,6 +30,8 @@ def standard_errors(
     has_aux: bool = False,
     bounds: Any = None,
     absolute_sigma: bool = False,
+    loss: str = "linear",
+    f_scale: ArrayLike | None = None,
 ) -> Tree:
     """The square roots of the diagonal of `covariance`, as a tree like `params`.
 
@@ -49,6 +53,8 @@ def standard_errors(
         has_aux=has_aux,
         bounds=bounds,
         absolute_sigma=absolute_sigma,
+        loss=loss,
+        f_scale=f_scale,
     )
     return join(flat.unravel(jnp.sqrt(jnp.diagonal(matrix)), arrays))
 
@@ -62,6 +68,8 @@ def covariance(
     has_aux: bool = False,
     bounds: Any = None,
     absolute_sigma: bool = False,
+    loss: str = "linear",
+    f_scale: ArrayLike | None = None,
 ) -> jax.Array:
     """The covariance of fitted parameters, in the order of their leaves, each flattened.
 
@@ -80,6 +88,10 @@ def covariance(
         bounds: Likewise.
         absolute_sigma: Whether the residuals are already divided by their known standard
             deviations, so that s is 1, as in SciPy's `curve_fit`.
+        loss: That of `least_squares`. With psi the slope of a residual's cost, s² becomes
+            K² sum(psi²) / (residuals - free parameters) / mean(psi')², with Huber's small-sample
+            factor K (Robust Statistics, section 7.6), or with `absolute_sigma` 1 / mean(psi').
+        f_scale: Likewise.
 
     Examples:
         >>> terms = lambda mean: (jnp.arange(4.0) - mean) ** 2 / 2
@@ -87,8 +99,10 @@ def covariance(
         Array([[0.25]], dtype=float32)
     """
     checks.choice("kind", kind, ("likelihood", "residuals"))
-    if absolute_sigma and kind == "likelihood":
-        raise ValueError("absolute_sigma would be ignored: it needs kind='residuals'.")
+    robust = RobustLoss.of(loss, f_scale)
+    if kind == "likelihood" and (absolute_sigma or loss != "linear"):
+        name = "absolute_sigma" if absolute_sigma else "loss"
+        raise ValueError(f"{name} would be ignored: it needs kind='residuals'.")
     arrays, join = structure.split(params)
     if (weights := flat.size(arrays)) > MAX_WEIGHTS:
         raise ValueError(
@@ -96,9 +110,15 @@ def covariance(
         )
     box, data = Box.of(bounds, arrays), jax.tree.map(jnp.asarray, data)
 
-    def terms(x: Tree, batch: Tree) -> jax.Array:
+    def leaves(x: Tree, batch: Tree) -> list[jax.Array]:
         output = objectives.called(fun, join, has_aux, x, batch)[0]
-        return flat.ravel(jax.tree.map(jnp.asarray, output))
+        return [algebra.widen(jnp.asarray(leaf)) for leaf in jax.tree.leaves(output)]
+
+    def terms(x: Tree, batch: Tree) -> jax.Array:
+        return flat.ravel(leaves(x, batch))
+
+    def influence(x: Tree, batch: Tree) -> list[jax.Array]:
+        return list(map(flat.ravel, zip(*map(robust.influence, leaves(x, batch)), strict=True)))
 
     with objectives.full_precision():
         program = Program.of(terms, arrays, data)
@@ -123,7 +143,8 @@ def covariance(
                 "they cannot show the noise. Return each residual, not their sum of squares, or "
                 "divide them by their known deviations and pass absolute_sigma=True."
             )
-        return _of_residuals(program, arrays, data, box, bool(absolute_sigma))
+        slopes = Program.of(influence, arrays, data)
+        return _of_residuals(program, slopes, arrays, data, box, bool(absolute_sigma))
 
 
 def _is_sum(terms: Callable[[Tree, Tree], jax.Array], params: Tree, data: Tree) -> jax.Array:
@@ -185,7 +206,7 @@ def _of_likelihood(terms: Program, params: Tree, data: Tree, box: Box) -> jax.Ar
 
 @compiled
 def _of_residuals(
-    terms: Program, params: Tree, data: Tree, box: Box, is_absolute: bool
+    terms: Program, influence: Program, params: Tree, data: Tree, box: Box, is_absolute: bool
 ) -> jax.Array:
     held, (residuals, jacobian) = _held(box, params), _jacobian(lambda x: terms(x, data), params)
     jacobian = jnp.where(held[None], 0, jacobian)
@@ -197,10 +218,12 @@ def _of_residuals(
     _, values, basis = jnp.linalg.svd(jnp.linalg.qr(rows, mode="r"))
     floor = 16 * algebra.epsilon((params, residuals)) * values[0]
     matrix = _inverse(values**2, basis.T, floor**2, units, held)
-    if is_absolute:
-        return matrix
-    spare = len(residuals) - jnp.sum(~held) + jnp.sum(values <= floor)
-    variance = jnp.where(spare > 0, jnp.sum(residuals**2) / spare.astype(units.dtype), jnp.nan)
+    psi, curvatures = (x.astype(units.dtype) for x in influence(params, data))
+    mean = jnp.where(curvatures.mean() > 0, curvatures.mean(), jnp.nan)
+    spare = (len(psi) - jnp.sum(~held) + jnp.sum(values <= floor)).astype(units.dtype)
+    correction = 1 + (1 - spare / len(psi)) * curvatures.var() / mean**2
+    variance = jnp.where(spare > 0, (correction / mean) ** 2 * jnp.sum(psi**2) / spare, jnp.nan)
+    variance = 1 / mean if is_absolute else variance
     return jnp.where(jnp.isinf(matrix), matrix, variance * matrix)
 
 

@@ -56,6 +56,23 @@ def test_idx_files_read_alike_however_they_were_saved(tmp_path, mark, suffix, pa
     assert_holds(images.mnist(tmp_path), IMAGES)
 
 
+@pytest.mark.parametrize("place", ["{upper}", "raw/{name}", "MNIST/raw/{name}", "{name}/{name}"])
+def test_idx_files_are_found_where_tools_put_them(tmp_path, place):
+    for name, array in (("train-images-idx3-ubyte", IMAGES), ("train-labels-idx1-ubyte", LABELS)):
+        path = tmp_path / place.format(name=name, upper=name.upper())
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(idx(array))
+    for given in (tmp_path, path):
+        assert_holds(images.mnist(given), IMAGES)
+
+
+def test_held_out_images_need_their_labels(tmp_path):
+    write_mnist(tmp_path)
+    (tmp_path / "t10k-images-idx3-ubyte").write_bytes(idx(IMAGES))
+    with pytest.raises(UserError, match="no t10k-labels"):
+        images.mnist(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -112,27 +129,44 @@ def test_bad_cifar_files_are_named(tmp_path):
 
 @pytest.mark.parametrize(
     "arrays",
-    [(PICTURES, LABELS), (np.moveaxis(PICTURES, -1, 1), LABELS[:, None]), (1.0 * PICTURES, LABELS)],
-    ids=["plain", "channels first", "floats"],
+    [
+        (PICTURES, LABELS),
+        (np.moveaxis(PICTURES, -1, 1), LABELS[:, None]),
+        (1.0 * PICTURES, LABELS),
+        ((PICTURES / 255).astype(np.float16), np.eye(10)[LABELS]),
+    ],
+    ids=["plain", "channels first", "floats", "fractions and one-hot"],
 )
 def test_npz_files_read_alike(tmp_path, arrays):
     np.savez(tmp_path / "cifar10_mine.npz", x_train=arrays[0], y_train=arrays[1])
     (tmp_path / "cifar100.npz").touch()
     for place in (tmp_path, tmp_path / "cifar10_mine.npz"):
         assert_holds(images.cifar10(place), PICTURES)
+    with pytest.raises(UserError, match=r"CIFAR-10 |100 classes"):
+        images.cifar100(tmp_path / "cifar10_mine.npz")
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, float])
+def test_black_and_white_pixels_under_upper_case_keys(tmp_path, dtype):
+    pixels = (IMAGES > 127).astype(dtype)
+    np.savez(tmp_path / "mnist.npz", X_train=pixels, y_train=LABELS, X_test=pixels, Y_test=LABELS)
+    dataset = images.mnist(tmp_path)
+    assert_holds(dataset, 255 * (IMAGES > 127))
+    np.testing.assert_array_equal(dataset.held_out[0], dataset.training[0])
 
 
 @pytest.mark.parametrize(
     ("arrays", "cause"),
     [
-        ({"x_train": PICTURES / 255, "y_train": LABELS}, "pixels must be whole numbers"),
+        ({"x_train": PICTURES / 300, "y_train": LABELS}, "pixels must be whole numbers"),
         ({"x_train": PICTURES, "y_train": LABELS + 1}, "labels must be whole numbers from 0 to 9"),
         ({"x_train": IMAGES, "y_train": LABELS}, "shape"),
-        ({"x_train": PICTURES, "y_train": np.eye(10)[LABELS]}, "each image needs one"),
+        ({"x_train": PICTURES, "y_train": np.eye(10)[LABELS] / 2}, "not one-hot"),
+        ({"x_train": PICTURES, "y_train": LABELS, "x_test": PICTURES}, "x_test and y_test"),
         ({"images": PICTURES}, "x_train and y_train"),
         ({"x_train": np.array([{}]), "y_train": LABELS}, "plain arrays"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_npz_is_named(tmp_path, arrays, cause):
     np.savez(tmp_path / "data.npz", **arrays)

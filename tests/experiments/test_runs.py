@@ -70,6 +70,23 @@ def test_a_folder_is_neither_repeated_nor_overwritten(command, tmp_path):
     assert "holds other files" in command(line.replace("mine", "."))[2]
 
 
+def test_a_damaged_checkpoint_is_named_and_kept(command, tmp_path):
+    line = "train lin-digits --optimizer sgdm --steps 20 --run-dir mine"
+    command(line)
+    (tmp_path / "mine" / "result.json").unlink()
+    checkpoint = tmp_path / "mine" / "checkpoints" / "20"
+    files = sorted(path for path in checkpoint.rglob("*") if path.is_file())
+    for path in (checkpoint / "outcome" / "metadata", *checkpoint.glob("carry/[_m][Ma]*")):
+        whole = path.read_bytes()
+        path.write_bytes(whole[: len(whole) // 2])
+        status, _, error = command(line)
+        assert (status, f"{checkpoint} is cut off" in error) == (2, True)
+        assert all(file.exists() for file in files)
+        path.write_bytes(whole)
+    shutil.rmtree(checkpoint)
+    assert command(line)[0] == 0
+
+
 def test_a_folder_of_format_1_still_opens(command, tmp_path):
     """Never regenerate it: users' folders look like this one, which stopped halfway."""
     shutil.copytree(ROOT / "tests" / "data" / "run.v1", tmp_path / "old")
