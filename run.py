@@ -3,6 +3,8 @@
 python run.py test [PYTEST ARGUMENTS]    the tests
 python run.py lint                       ruff and mypy
 python run.py ARGUMENTS                  python -m experiments ARGUMENTS
+
+Its JAX is for the CPU. Put `--accelerator cuda12`, `cuda13` or `tpu` first, once, to add another.
 """
 
 import os
@@ -37,6 +39,12 @@ def main(arguments: list[str]) -> None:
         subprocess.run([python, "-m", *command], cwd=cwd, env=env, check=True)
 
     match arguments:
+        case ["--accelerator", "cuda12" | "cuda13" | "tpu" as kind, *rest]:
+            module("pip", "install", "--quiet", "--constraint", "requirements.lock", f"jax[{kind}]")
+            if rest:
+                main(rest)
+        case ["--accelerator", *_]:
+            sys.exit("error: --accelerator takes cuda12, cuda13 or tpu.")
         case ["test", *rest]:
             module("pytest", "--numprocesses=auto", "--maxprocesses=4", *rest)
         case ["lint"]:

@@ -45,7 +45,11 @@ def main(argv: Sequence[str] | None = None) -> int:
                 command.description = module.__doc__
                 module.configure(command)
         arguments = parser.parse_args(argv)
-        return module.run(arguments)
+        status = module.run(arguments)
+        import jax  # Not at the top, so that --help is quick.
+
+        print(f"Device: {jax.devices()[0].device_kind}, jax {jax.__version__}", file=sys.stderr)
+        return status
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

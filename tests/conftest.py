@@ -11,6 +11,7 @@ _FLAGS = "--xla_backend_optimization_level=0"
 if jax.__version_info__ < (0, 11):  # The older emitters compile three times faster.
     _FLAGS += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", _FLAGS)
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share a GPU.
 jax.config.update("jax_num_cpu_devices", 8)
 
 _TESTS_RUN = itertools.count(1)

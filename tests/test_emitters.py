@@ -14,3 +14,9 @@ def test_those_that_need_the_usual_emitters():
     summary = python("-m", "pytest", "-q", "-m", "usual_emitters", *files, XLA_FLAGS=flags)
     assert " passed" in summary
     assert "skipped" not in summary
+
+
+def test_default_settings_train_with_xla_s_usual_optimisation():
+    names = "stochastic_lbfgs or whitened_lbfgs or [lbfgs]"
+    line = "-m", "pytest", "-q", "tests/contract/test_defaults.py", "-k", names
+    assert "3 passed" in python(*line, XLA_FLAGS="")

@@ -85,7 +85,8 @@ def _run(problem: Problem, plan: Plan, folder: folders.RunFolder, devices: int) 
         clock, before = time.perf_counter(), clock
         return clock - before
 
-    with tqdm(total=plan.steps, initial=outcome.done, desc=plan.optimizer, unit="step") as bar:
+    title = f"{plan.optimizer} on {jax.devices()[0].device_kind}"
+    with tqdm(total=plan.steps, initial=outcome.done, desc=title, unit="step") as bar:
         while outcome.done < plan.steps and not all(c.diverged for c in outcome.curves):
             if clock >= save_at:
                 folder.save(carry, outcome)

@@ -16,6 +16,7 @@ import optax
 from jax.extend import core
 
 from optax_lbfgs._tree.algebra import Tree
+from optax_lbfgs._tree.convolutions import with_channels_last
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -43,9 +44,10 @@ class Program:
     def of(cls, function: Callable[..., Tree], *arguments: Tree) -> "Program":
         """Traces `function` on arguments like these."""
         closed, shapes = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*arguments)
-        code = _Code(
-            frozenset([_key(closed.jaxpr)]), jax.tree.structure(shapes), closed.jaxpr, shapes
-        )
+        jaxpr, key = closed.jaxpr, frozenset([_key(closed.jaxpr)])
+        if jax.default_backend() == "cpu" and _uses(jaxpr, "conv_general_dilated"):
+            jaxpr = with_channels_last(jaxpr)
+        code = _Code(key, jax.tree.structure(shapes), jaxpr, shapes)
         return cls(list(map(jnp.asarray, closed.consts)), code)
 
     @property
@@ -55,16 +57,16 @@ class Program:
 
     def uses(self, primitive: str) -> bool:
         """Whether an operation of this name is anywhere in it."""
-
-        def holds(jaxpr: Any) -> bool:
-            names = (equation.primitive.name for equation in jaxpr.eqns)
-            return primitive in names or any(map(holds, core.subjaxprs(jaxpr)))
-
-        return holds(self.code.jaxpr)
+        return _uses(self.code.jaxpr, primitive)
 
     def __call__(self, *arguments: Tree) -> Tree:
         outputs = jax.core.eval_jaxpr(self.code.jaxpr, self.captured, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(self.code.outputs, map(jnp.asarray, outputs))
+
+
+def _uses(jaxpr: Any, primitive: str) -> bool:
+    names = (equation.primitive.name for equation in jaxpr.eqns)
+    return primitive in names or any(_uses(x, primitive) for x in core.subjaxprs(jaxpr))
 
 
 def _key(jaxpr: Any) -> Hashable:

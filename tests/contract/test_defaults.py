@@ -18,7 +18,6 @@ def loss(params):
     return bowl(params | {"kernel": jnp.logspace(0, -1.5, 8)[:, None] * (MIX @ params["kernel"])})
 
 
-@pytest.mark.usual_optimisation
 def test_default_settings_train_alone_and_under_vmap(entry):
     if entry.variant:
         pytest.skip("no default")

@@ -8,6 +8,7 @@ import sys
 import time
 
 import filelock
+import jax
 import numpy as np
 import pytest
 
@@ -109,6 +110,7 @@ def test_a_solve_in_a_folder_of_format_1_is_found_and_goes_on(command, tmp_path,
     assert curve["objectives"][-1] < curve["objectives"][middle]
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="it needs eight devices")
 def test_eight_devices_train_as_one_does(command):
     line = "train mlp-digits --optimizer adam --steps 50 --json --output-dir"
     ends = [json.loads(command(f"{line} {n} --devices {n}")[1])["final_objective"] for n in (1, 8)]
