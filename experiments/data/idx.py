@@ -31,7 +31,7 @@ def read(place: Path) -> Splits | None:
 
 
 def _split(folder: Path, part: str) -> Split | None:
-    found = {}
+    found: dict[str, Path] = {}
     for entry in sorted(folder.glob("*"), reverse=True):
         # Some archive tools unpack a file into a folder of its own name.
         if (name := _FILE.fullmatch(entry.name)) and name[1].lower() == part:

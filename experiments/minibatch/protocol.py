@@ -1,4 +1,4 @@
-"""The rules of the race. docs/minibatch.md states them."""
+"""The rules of the race. docs/results/training.md states them."""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""An initial matrix that is fitted to the pairs. docs/lbfgs.md has the formulas."""
+"""An initial matrix that is fitted to the pairs. docs/algorithms.md has the formulas."""
 
 from typing import Any, NamedTuple
 

@@ -1,6 +1,6 @@
 """Whitened momentum, whose length in each layer comes from curvature pairs.
 
-docs/minibatch.md has the formulas.
+docs/algorithms.md has the formulas.
 """
 
 import functools

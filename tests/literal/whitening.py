@@ -1,4 +1,4 @@
-"""`whitened_lbfgs` as docs/minibatch.md states it, with dense matrices and eigenvectors."""
+"""`whitened_lbfgs` as docs/algorithms.md states it, with dense matrices and eigenvectors."""
 
 import numpy as np
 
