@@ -13,11 +13,13 @@ from jax.sharding import PartitionSpec as P
 
 import optax_lbfgs
 from optax_lbfgs._kronecker import layers as matrices
+from optax_lbfgs._kronecker.budget import Budget
 from optax_lbfgs._kronecker.layout import Layout
 from optax_lbfgs._lbfgs import fitted_matrix
 from optax_lbfgs._lbfgs.history import History
 from optax_lbfgs._lbfgs.memory import Memory
 from optax_lbfgs._lbfgs.safeguards import CautiousTest
+from optax_lbfgs._tree.cost import Cost
 from tests.contract.test_sharding import make_mesh
 from tests.literal import thesis as literal
 from tests.support import all_finite, flat, random_tree
@@ -153,3 +155,52 @@ def test_a_sharded_solve_matches_past_the_warm_up_and_gathers_no_history(mode, f
     np.testing.assert_allclose(result.params, solve(x).params, atol=1e-6)
     assert optax.tree.get(result.state.optimizer, "count") == 28
     assert not re.search(r"\[20,\d+,\d+\]\S* all-gather", compiled.as_text())
+
+
+def test_an_axis_that_waits_is_as_if_it_had_no_factor_until_it_wakes():
+    params, random = jnp.zeros((40, 3)), np.random.default_rng(0)
+    hessian = (lambda root: root @ root.T)(random.normal(size=(120, 150)))
+    waiting = fitted_matrix.FittedMatrix(budget=Budget(Cost(7e4, 0, True)))
+    eager = fitted_matrix.FittedMatrix()
+    offer = jax.jit(lambda memory, part, s, y: memory.offer(s, y, CautiousTest(0.0, 0.0), part))
+
+    def after(pairs, memory, part, seed):
+        for s in np.random.default_rng(seed).normal(size=(pairs, 120)):
+            memory = offer(memory, part, s.reshape(40, 3), (hessian @ s).reshape(40, 3))
+        return memory
+
+    def with_left(memory, left):
+        block = memory.initial.blocks[0]
+        block = block._replace(factors=block.factors._replace(left=left))
+        return memory._replace(initial=memory.initial._replace(blocks=[block]))
+
+    start = Memory.empty(params, History.empty(params, 3, None), eager)
+    unused = start.initial.blocks[0].factors.left
+    ours, literal_one = after(400, start, waiting, 1), after(400, with_left(start, None), eager, 1)
+    assert not ours.initial.blocks[0].factors.left.gram.any()
+    for pairs in (0, 25):
+        ours = after(pairs, ours, waiting, 2)
+        theirs = after(pairs, with_left(literal_one, unused), eager, 2)
+        np.testing.assert_allclose(
+            ours.multiply(params + 1, waiting), theirs.multiply(params + 1, eager), 1e-6
+        )
+    assert ours.initial.blocks[0].factors.left.gram.any()
+
+
+@pytest.mark.parametrize(("examples", "is_rotated"), [(0, False), (3, False), (3000, True)])
+def test_a_long_axis_is_rotated_at_once_only_if_the_loss_is_dear(examples, is_rotated):
+    inputs = jax.random.normal(jax.random.key(0), (examples, 50))
+
+    def loss(w):
+        return jnp.sum(jnp.cosh((inputs @ w if examples else w) - 1))
+
+    tx, w = optax_lbfgs.lbfgs(), jnp.zeros((50, 50))
+
+    def step(carry, _):
+        w, state = carry
+        value, grad = jax.value_and_grad(loss)(w)
+        updates, state = tx.update(grad, state, w, value=value, grad=grad, value_fn=loss)
+        return (w + updates, state), None
+
+    state = jax.lax.scan(step, (w, tx.init(w)), length=3)[0][1]
+    assert state.direction.memory.initial.blocks[0].factors.left.gram.any() == is_rotated

@@ -1,5 +1,7 @@
 """An initial matrix that is fitted to the pairs. docs/algorithms.md has the formulas."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +10,7 @@ import optax
 
 from optax_lbfgs import _checks as checks
 from optax_lbfgs._kronecker import factors as kronecker
+from optax_lbfgs._kronecker.budget import Budget
 from optax_lbfgs._kronecker.layers import from_layers, is_network, layer_factors, to_layers
 from optax_lbfgs._kronecker.layout import Layout
 from optax_lbfgs._lbfgs.diagonal import Diagonal
@@ -36,6 +39,17 @@ class Block(NamedTuple):
     s_squares: jax.Array
     y_squares: jax.Array
 
+    def renewed(self, factors: kronecker.Axes) -> "Block":
+        """With those of these factors that are not None."""
+        both = zip(factors, self.factors, strict=True)
+        return self._replace(factors=Factors(*(new or old for new, old in both)))
+
+    def refreshed(self, old: Factors) -> "Block":
+        """With new eigenvectors for these factors, and the squares carried over."""
+        new = kronecker.rebase(old, kronecker.eigenvectors)
+        squares = (kronecker.carry_variance(old, new, x) for x in (self.s_squares, self.y_squares))
+        return Block(self.renewed(new).factors, *squares)
+
 
 class FittedState(NamedTuple):
     """H0 = scale P.
@@ -56,17 +70,61 @@ class FittedState(NamedTuple):
     absorbed: jax.Array
 
 
+# Keeps some of a block's factors, and puts None for the others.
+Pick = Callable[[Block], Factors]
+
+
+class _Axes(NamedTuple):
+    """The cheap axes are up to `longest` long. `is_awake` says if the others, if any, are used."""
+
+    longest: float
+    is_awake: jax.Array | None
+
+    @classmethod
+    def of(cls, state: FittedState, budget: Budget) -> "_Axes":
+        grams = [(x.gram, b.s_squares.size) for b in state.blocks for x in b.factors if x]
+        weights = sum(block.s_squares.size for block in state.blocks)
+        longest, delay = budget.plan(weights, [(len(gram), size) for gram, size in grams])
+        if not (dear := [gram for gram, _ in grams if len(gram) > longest]):
+            return cls(longest, None)
+        # Once begun they go on, also in a run that is resumed on another loss.
+        is_awake = jnp.stack([jnp.trace(gram).real > 0 for gram in dear]).any()
+        if delay is not None:
+            period = _refresh_period(state.blocks)
+            is_awake |= state.absorbed // period >= round(delay / period)
+        return cls(longest, is_awake)
+
+    def run(self, change: Callable[[Pick, Tree], Tree], carry: Tree) -> Tree:
+        """`change` along the cheap axes, and then along the others if they are awake."""
+
+        def pick(is_cheap: bool, block: Block) -> Factors:
+            is_kept = [x and (len(x.gram) <= self.longest) == is_cheap for x in block.factors]
+            return Factors(*(x if k else None for x, k in zip(block.factors, is_kept, strict=True)))
+
+        carry = change(functools.partial(pick, True), carry)
+        if self.is_awake is None:
+            return carry
+        return algebra.when(
+            self.is_awake, lambda x: change(functools.partial(pick, False), x), carry
+        )
+
+    def turned(self, turn: Any, blocks: list[Block], layers: list[jax.Array]) -> list[jax.Array]:
+        """The layers, each rotated or unrotated."""
+        return self.run(lambda pick, x: list(map(turn, map(pick, blocks), x)), layers)
+
+
 class FittedMatrix(NamedTuple):
     """Per layer, P(G) = U [(U^T G V) sqrt(A / B)] V^T.
 
     A tree with no matrix in it gets the scalar H0 or, with `diagonal`, P = sqrt(A / B) entry by
     entry. That is right in any units, but wants a line search. Without `kronecker`, any tree is
-    treated so.
+    treated so. With a `budget`, which a line search sets, axes that are dear beside the loss wait.
     """
 
     diagonal: bool = False
     kronecker: bool = True
     layout: Layout = Layout()
+    budget: Budget = Budget()
 
     @property
     def gathers(self) -> bool:
@@ -103,24 +161,25 @@ class FittedMatrix(NamedTuple):
         # With s.y = 1, a long step and a short one teach as much.
         s, y = (to_layers(algebra.scale(pair.sy**-0.5, x), self.layout) for x in (pair.s, pair.y))
         checks.same_layers([x.shape for x in y], [x.y_squares.shape for x in state.blocks])
-        blocks = [
-            block._replace(factors=Factors(*kronecker.accumulate(block.factors, matrix, DECAY)))
-            for block, matrix in zip(state.blocks, y, strict=True)
-        ]
+        axes = _Axes.of(state, self.budget)
+
+        def accumulate(pick: Pick, blocks: list[Block]) -> list[Block]:
+            pairs = zip(blocks, y, strict=True)
+            return [b.renewed(kronecker.accumulate(pick(b), matrix, DECAY)) for b, matrix in pairs]
+
+        def refresh(pick: Pick, blocks: list[Block]) -> list[Block]:
+            return [block.refreshed(pick(block)) for block in blocks]
+
+        blocks = axes.run(accumulate, state.blocks)
         # Not at the first pair: most eigenvectors of so thin a Gram matrix are rounding noise.
         due = state.absorbed % _refresh_period(blocks) == _SHORTEST_PERIOD - 1
-        blocks = algebra.when(due, lambda blocks: list(map(_refresh, blocks)), blocks)
-
-        def squares(layers: list[jax.Array]) -> list[jax.Array]:
-            return [
-                jnp.abs(kronecker.rotate(b.factors, m)) ** 2
-                for b, m in zip(blocks, layers, strict=True)
-            ]
-
-        y_squares = squares(y)
+        blocks = algebra.when(due, functools.partial(axes.run, refresh), blocks)
+        s_squares, y_squares = (
+            [jnp.abs(m) ** 2 for m in axes.turned(kronecker.rotate, blocks, x)] for x in (s, y)
+        )
         blocks = [
             Block(block.factors, DECAY * block.s_squares + a, DECAY * block.y_squares + b)
-            for block, a, b in zip(blocks, squares(s), y_squares, strict=True)
+            for block, a, b in zip(blocks, s_squares, y_squares, strict=True)
         ]
         mean_squares = jnp.stack([pair.ss, pair.yy]) / pair.sy / sum(layer.size for layer in y)
         state = state._replace(
@@ -139,14 +198,11 @@ class FittedMatrix(NamedTuple):
         if not isinstance(state.blocks, list):
             scalar = ScalarState(state.scale, state.yy)
             return ScalarMatrix().apply(scalar, history, vector, yv, weights)
-
-        def precondition(layer: jax.Array, block: Block, values: jax.Array) -> jax.Array:
-            rotated = kronecker.rotate(block.factors, layer)
-            return kronecker.unrotate(block.factors, rotated * values.astype(layer.dtype))
-
-        q = history.add_y(vector, -weights)
+        axes, q = _Axes.of(state, self.budget), history.add_y(vector, -weights)
         values = algebra.scale(state.scale, _eigenvalues(state, jnp.any(history.rho > 0)))
-        layers = list(map(precondition, to_layers(q, self.layout), state.blocks, values))
+        layers = axes.turned(kronecker.rotate, state.blocks, to_layers(q, self.layout))
+        layers = [layer * x.astype(layer.dtype) for layer, x in zip(layers, values, strict=True)]
+        layers = axes.turned(kronecker.unrotate, state.blocks, layers)
         r = from_layers(layers, q, self.layout)
         return r, history.products(r)[1]
 
@@ -155,12 +211,6 @@ def _refresh_period(blocks: list[Block]) -> int:
     """Pairs between two refreshes: more for long axes, whose eigenvectors cost more."""
     longest = max((len(factor.gram) for b in blocks for factor in b.factors if factor), default=0)
     return min(max(_SHORTEST_PERIOD, longest // 8), _LONGEST_PERIOD)
-
-
-def _refresh(block: Block) -> Block:
-    old, squares = block.factors, (block.s_squares, block.y_squares)
-    new = Factors(*kronecker.rebase(old, kronecker.eigenvectors))
-    return Block(new, *(kronecker.carry_variance(old, new, x) for x in squares))
 
 
 def _eigenvalues(state: FittedState, has_pairs: jax.Array | bool) -> list[jax.Array]:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optax_lbfgs._kronecker.budget import Budget
 from optax_lbfgs._kronecker.layers import is_network
 from optax_lbfgs._lbfgs.interfaces import InitialMatrix
 from optax_lbfgs._linesearch import adapter
@@ -18,7 +19,9 @@ from optax_lbfgs._linesearch.box import Box
 from optax_lbfgs._linesearch.wolfe import ARMIJO, Bracket, Trial, Wolfe, rounding_of
 from optax_lbfgs._tree import algebra
 from optax_lbfgs._tree.algebra import Tree
+from optax_lbfgs._tree.cost import cost_of
 from optax_lbfgs._tree.evaluation import Evaluate, Evaluation
+from optax_lbfgs._tree.program import Program
 
 # A step searches along H g. If that fails it clears H and tries H0 g, and then x² g, which
 # moves each variable by a share of its own size.
@@ -117,6 +120,13 @@ class Searcher(NamedTuple):
     def takes_bounds(self) -> bool:
         """Whether it can follow a projected path."""
         return self.matrix is not None and isinstance(self.linesearch, Wolfe)
+
+    def priced(self, evaluate: Program, params: Tree) -> "Searcher":
+        """With a Kronecker matrix that knows what the loss costs."""
+        if not is_network(params):
+            return self
+        budget = Budget(cost_of(evaluate))
+        return jax.tree.map(lambda x: budget if _is_budget(x) else x, self, is_leaf=_is_budget)
 
     def start(self, params: Tree) -> LineSearchState:
         """The state before the first step, with nothing cached."""
@@ -298,6 +308,10 @@ class Searcher(NamedTuple):
             search=searched._replace(learning_rate=rate), evaluations=state.evaluations + made
         )
         return Descent(point, there, state, search), accepted, ~accepted
+
+
+def _is_budget(node: Any) -> bool:
+    return isinstance(node, Budget)
 
 
 def _power_of_two(x: jax.Array) -> jax.Array:

@@ -81,6 +81,7 @@ class _Stepper:
         evaluate = Program.of(lambda x: evaluation_of(lambda x: (loss(x), None), x), call.params)
         box, rate = Box.of(self.searcher.bounds, call.params), self.searcher.learning_rate
         searcher = self.searcher._replace(learning_rate=traced_schedule(rate), bounds=None)
+        searcher = searcher.priced(evaluate, call.params)
 
         cached = state.search.grad
         state = state._replace(search=state.search._replace(grad=None))

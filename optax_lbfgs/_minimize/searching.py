@@ -30,9 +30,9 @@ class SearchSolver(Defaults):
                 "bounds need lbfgs with its default linesearch, or an optimizer with no search."
             )
         rate = traced_schedule(searcher.learning_rate)
-        if isinstance(searcher.linesearch, Wolfe) and newton.applies(
-            objective.evaluate.shapes.gradient
-        ):
+        params = objective.evaluate.shapes.gradient
+        searcher = searcher.priced(objective.evaluate, params)
+        if isinstance(searcher.linesearch, Wolfe) and newton.applies(params):
             searcher = searcher._replace(linesearch=searcher.linesearch._replace(hurries=True))
         return cls(searcher._replace(learning_rate=rate, bounds=None))
 

@@ -13,10 +13,12 @@ _OVERHEAD = 100  # Entries, for each operation.
 
 
 class Cost(NamedTuple):
-    """The flops of a matrix product that takes as long, and the entries of all values."""
+    """The flops of a matrix product that takes as long, the entries of all values, and whether
+    the program multiplies a matrix or convolves."""
 
     flops: float
     entries: float
+    has_products: bool
 
 
 def cost_of(program: Program) -> Cost:
@@ -25,7 +27,7 @@ def cost_of(program: Program) -> Cost:
 
 
 def _cost(jaxpr: Any) -> Cost:
-    flops = entries = 0.0
+    flops, entries, has_products = 0.0, 0.0, False
     for equation in jaxpr.eqns:
         name, settings = equation.primitive.name, equation.params
         size = sum(getattr(x.aval, "size", 0) for x in equation.outvars)
@@ -33,6 +35,7 @@ def _cost(jaxpr: Any) -> Cost:
             trips = _TRIPS if name == "while" else settings.get("length", 1)
             flops += trips * sum(x.flops for x in inner)
             entries += size + sum(x.entries for x in inner)
+            has_products |= any(x.has_products for x in inner)
             continue
         terms, shape = 0, getattr(equation.invars[-1].aval, "shape", ()) if equation.invars else ()
         if name == "dot_general":
@@ -41,4 +44,5 @@ def _cost(jaxpr: Any) -> Cost:
             terms = math.prod(shape) // max(shape[settings["dimension_numbers"].rhs_spec[0]], 1)
         flops += 2 * terms * size + FLOPS_PER_ENTRY * (size + _OVERHEAD)
         entries += size
-    return Cost(flops, entries)
+        has_products |= terms > 1 and size > 1
+    return Cost(flops, entries, has_products)
