@@ -64,3 +64,12 @@ def test_the_classical_command(capsys):
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[3:]]
     assert [row[1] for row in rows] == ["optax", "lbfgs", "minimize"]
     assert all(float(row[2]) < 1e-12 for row in rows)
+
+
+def test_the_precision_race_scores_a_solve_by_its_error(tmp_path, capsys):
+    line = "precision-race --workload regression --solver least_squares --width 3 --points 50"
+    assert main([*line.split(), "--seconds=2", "--seeds=1", f"--output-dir={tmp_path}"]) == 0
+    results = json.loads((tmp_path / "precision-race-float64-1.json").read_text())
+    errors = results["regression"]["least_squares"][0][3]
+    assert errors[-1] <= errors[0]
+    assert f"| {errors[-1]:.1e} | 1 |" in capsys.readouterr().out
