@@ -7,13 +7,15 @@ import jax
 import pytest
 
 # Compiling takes most of the time, and machine code need not be fast here.
-_FLAGS = "--xla_backend_optimization_level=0"
+_FLAGS = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 if jax.__version_info__ < (0, 11):  # The older emitters compile three times faster.
     _FLAGS += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", _FLAGS)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share a GPU.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin, and starve a worker.
 jax.config.update("jax_num_cpu_devices", 8)
 
+gc.set_threshold(100_000)
 _TESTS_RUN = itertools.count(1)
 
 hypothesis.settings.register_profile(

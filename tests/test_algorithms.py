@@ -102,7 +102,7 @@ def test_the_cosine_test_ignores_the_scale_of_the_loss():
         return optax_lbfgs.diagnostics(state).pairs_accepted
 
     cosine = {"cautious_threshold": 0.0, "cosine_threshold": 0.1}
-    assert (accepted(1, 1), accepted(1e-3, 1)) == (1, 0)
+    assert [accepted(scale, 1, cautious_threshold=0.01) for scale in (1, 1e-3)] == [1, 0]
     for scale in (1e-9, 1, 1e9):
         assert (accepted(scale, 9, **cosine), accepted(scale, 11, **cosine)) == (1, 0)
 

@@ -123,10 +123,10 @@ def test_the_same_solve_compiles_once(caplog):
 
     other = 2 * START
     with jax.log_compiles():
-        solve(START)
+        solve(other)  # This one stalls, and so compiles the tests of a minimum too.
         assert "_steps" in caplog.text
         caplog.clear()
-        solve(other)
+        solve(START)
     assert "Compiling" not in caplog.text
 
 

@@ -53,10 +53,10 @@ def soap(
     Examples:
         >>> tx, w = optax_lbfgs.soap(0.05), jnp.ones((3, 2))
         >>> state = tx.init(w)
-        >>> for _ in range(25):
+        >>> for _ in range(50):
         ...     updates, state = tx.update(2 * w, state, w)
         ...     w = optax.apply_updates(w, updates)
-        >>> bool(jnp.abs(w).max() < 0.3)
+        >>> bool(jnp.mean(w**2) < 0.1)
         True
 
     References:

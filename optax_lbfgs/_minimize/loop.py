@@ -110,7 +110,8 @@ def _run(problem: Problem, run: Run, watcher: Watcher) -> Run:
         run = _repeat(functools.partial(_steps, problem), run, show)
         if problem.limits.callback_every is not None:
             run = _when(has(run, Task.REPORT), report, run)
-        if problem.objective.draw is None:
+        # With max_steps=0 the history has one place, and no test need be compiled.
+        if problem.objective.draw is None and len(run.history) > 1:
             if newton.applies(run.state.params):
                 run = _when(has(run, Task.CHECK), functools.partial(_checked, problem), run)
             run = _when(has(run, Task.PROBE), probe, run)

@@ -19,7 +19,7 @@ from tests.support import all_finite, flat
 DTYPES = ["float64", "float32", "bfloat16", "float16", "complex64", "complex128"]
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", DTYPES[:-1])  # The next test has complex128 too.
 def test_each_dtype(entry, dtype, x64, strict):
     assert_trained(*train(entry(), start(dtype)))
 

@@ -13,10 +13,10 @@ from tests.experiments.test_data import write_mnist
 from tests.support import ROOT, python
 
 
-@pytest.mark.parametrize("name", optimizers.OPTIMIZERS)
+# Solves are slow to compile, and the next test has them all.
+@pytest.mark.parametrize("name", [k for k, x in optimizers.OPTIMIZERS.items() if x.gradients])
 def test_default_settings_train_the_digits(command, tmp_path, name):
-    devices = "" if optimizers.OPTIMIZERS[name].gradients else "--devices 1"
-    status, out, _ = command(f"train lin-digits --optimizer {name} --json {devices}")
+    status, out, _ = command(f"train lin-digits --optimizer {name} --json")
     summary = json.loads(out.splitlines()[-1])
     assert status == 0
     assert summary["final_objective"] < 0.3

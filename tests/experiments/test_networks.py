@@ -27,7 +27,9 @@ def pictures(tmp_path):
 @pytest.mark.parametrize(
     ("name", "weights"), [("vgg11-cifar10", 28_149_514), ("resnet18-cifar100", 11_220_132)]
 )
-def test_the_size_is_the_thesis_s(pictures, name, weights):
+def test_the_size_is_the_thesis_s(tmp_path, name, weights):
+    pictures = tmp_path / "pictures.npz"
+    np.savez(pictures, x_train=PICTURES, y_train=LABELS + 90 * name.endswith("100"))
     params, statistics = jax.eval_shape(Problem(name, pictures).init, jax.random.key(0))
     assert optax.tree.size(params) == weights
     assert optax.tree.size(statistics) > 0
