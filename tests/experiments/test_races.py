@@ -48,7 +48,7 @@ def test_the_mini_batch_race(command, tmp_path, monkeypatch):
 
 
 def test_the_lecture_s_comparison(command, tmp_path, monkeypatch):
-    monkeypatch.delitem(compare._LECTURE, "progressive_sgd")  # It compiles anew for each rate.
+    monkeypatch.delitem(compare._LECTURE, "progressive_lbfgs, scalar")  # Slow to compile.
     status, out, _ = command("compare lin-digits --passes 10 --devices 1")
     rows = cells(out)[4:]
     assert (status, len(rows)) == (0, 4)
