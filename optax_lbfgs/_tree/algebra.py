@@ -19,8 +19,8 @@ Tree: TypeAlias = Any
 Carry = TypeVar("Carry")
 
 # Leaves that meet a stack in a matrix product; the rest multiply and sum. On a CPU, a matrix
-# product compiles anew for each tiny leaf, and copies and loses accuracy on a large one.
-_MATRIX_PRODUCT_SIZES = range(2**10, 2**15)
+# product is slower for a few entries, and copies and loses accuracy on a large leaf.
+_MATRIX_PRODUCT_SIZES = range(9, 2**15)
 _SMALL = 2**12
 # Up to so many entries, rare work is done at every step, and selected. Under `vmap`,
 # a branch would cost many times more than it saves.
