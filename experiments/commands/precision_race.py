@@ -77,7 +77,7 @@ def _cells(curves: list[Curve], first: list[Curve], seconds: float) -> str:
         f"{geometric_mean(curve.losses[-1] for curve in curves):.1e}",
         *(f"{error(curves, share):.1e}" for share in (1 / 12, 1 / 4, 1)),
         f"{error(curves) / error(first):.3g}",
-        f"{geometric_mean(sooner):.1f}" if all(sooner) else "never",
+        f"{geometric_mean(sooner):.1f}" if all(sooner) else "-",
         f"{curves[0].compile_seconds:.1f}",
     )
     return " | ".join(cells)
