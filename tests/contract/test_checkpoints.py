@@ -82,8 +82,17 @@ def test_the_stored_format_still_opens(entry):
     is_whitened = entry.factory is optax_lbfgs.whitened_lbfgs
     saved = upgraded if is_whitened else serialization.from_bytes(fresh(tx), content)
     chex.assert_trees_all_equal_shapes_and_dtypes(saved, fresh(tx))
-    chex.assert_trees_all_close(step(tx, **saved)[0], step(tx, **midway(tx))[0], atol=1e-4)
-    chex.assert_trees_all_close(finish(tx, saved)[0], finish(tx, midway(tx))[0], atol=1e-4)
+    continued = [step(tx, **saved)[0], finish(tx, saved)[0]]
+    if entry.name == "soap":
+        # Rounding picks its first basis in a singular factor's null space, so no new run retraces
+        # the stored one. This file has the parameters to which version 1 went on from that state.
+        content = (ROOT / "tests" / "data" / "soap.v1.continued.msgpack").read_bytes()
+        chex.assert_trees_all_close(
+            continued, serialization.from_bytes(continued, content), atol=1e-6
+        )
+    else:
+        expected = [step(tx, **midway(tx))[0], finish(tx, midway(tx))[0]]
+        chex.assert_trees_all_close(continued, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("value", [2, 4, "bfloat16"])
