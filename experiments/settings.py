@@ -11,20 +11,21 @@ from experiments.training.records import Plan
 
 # These losses soon get small, and the threshold has their units.
 _SHORT_WINDOW = {"update_frequency": 25, "cautious_threshold": 1e-3}
+# With more noisy pairs it jumps on some seeds, whatever the rate.
+_ONE_PAIR = {"learning_rate": 0.3, "history_size": 1}
 
 # What differs from an optimizer's own defaults and its usual rate.
 _DEFAULTS: dict[str, dict[str, dict[str, Any]]] = published.SETTINGS | {
     "lin-digits": {
         "stochastic_lbfgs": {"learning_rate": 1.0} | _SHORT_WINDOW,
-        "cautious_lbfgs": {"learning_rate": 0.3},
+        "cautious_lbfgs": _ONE_PAIR,
         "online_lbfgs": {"learning_rate": 0.3},
         "sgdm": {"learning_rate": 10.0},
         "adam": {"learning_rate": 0.3},
     },
     "mlp-digits": {
         "stochastic_lbfgs": _SHORT_WINDOW,
-        # With more noisy pairs it jumps on some seeds, whatever the rate.
-        "cautious_lbfgs": {"learning_rate": 0.3, "history_size": 1},
+        "cautious_lbfgs": _ONE_PAIR,
     },
 }
 
