@@ -19,6 +19,7 @@ from experiments.fits.workloads import Fit
 
 _CANDIDATES = 8  # For each point that is kept.
 _SNAPSHOTS = 60
+_MANY_POINTS = 10_000  # From here, even L-BFGS's steps are slow enough to note often.
 
 
 class _TimeIsUp(Exception):
@@ -47,7 +48,7 @@ def _solve(entry: Any, fit: Fit, redraws: bool = True, **options: Any) -> Runner
                 params,
                 max_steps=10**6,
                 callback=note,
-                callback_every=10 if is_squares else 100,
+                callback_every=10 if is_squares or fit.points >= _MANY_POINTS else 100,
                 **options | ({"sample": sample} if redraws else {"data": examples}),
             )
         return snapshots
