@@ -54,7 +54,9 @@ def test_the_jacobian_and_its_gram_matrix_are_jax_s(name, monkeypatch):
     np.testing.assert_allclose(np.triu(gram), np.triu(expected.T @ expected), atol=1e-9)
 
 
-@pytest.mark.parametrize("form", [gauss_newton.Rows, gauss_newton.WideRows, gauss_newton.Gram])
+@pytest.mark.parametrize(
+    "form", [gauss_newton.Rows, gauss_newton.WideRows, gauss_newton.WideGram, gauss_newton.Gram]
+)
 def test_each_form_solves_the_damped_equations(form):
     random = np.random.default_rng(0)
     matrix, b, units = random.normal(size=(5, 7)), random.normal(size=5), random.random(7)
@@ -62,6 +64,18 @@ def test_each_form_solves_the_damped_equations(form):
     found = held.solver(jnp.array(units), 0.3)(b, matrix.T @ b)
     np.testing.assert_allclose((matrix.T @ matrix + np.diag(0.3 / units**2)) @ found, matrix.T @ b)
     assert held.squared_image(units) == pytest.approx(np.sum((matrix @ units) ** 2))
+
+
+@pytest.mark.parametrize("shape", [(2000, 350), (150, 400)])
+def test_float32_fits_directions_that_a_gram_matrix_would_lose(shape):
+    random = np.random.default_rng(0)
+    left, _, right = np.linalg.svd(random.normal(size=shape), full_matrices=False)
+    values = np.geomspace(1, 1e-5, min(shape))
+    with jax.enable_x64(False):
+        matrix, b = jnp.array(left * values @ right), jnp.array(left @ np.sqrt(values))
+        fit = optax_lbfgs.least_squares(lambda x: matrix @ x - b, jnp.zeros(shape[1]), max_steps=40)
+    assert fit.success
+    assert fit.value < 1e-7
 
 
 def residuals(p, z):
@@ -74,7 +88,7 @@ def draw(key):
 
 def test_the_handover_ends_far_below_lbfgs_on_redrawn_points(monkeypatch):
     """Without the memory for its equations, it is L-BFGS."""
-    monkeypatch.setattr(least_squares, "_CHEAP_STEP", 0)
+    monkeypatch.setattr(least_squares, "_CHEAP_NETWORK_STEP", 0)
     options = {"sample": optax_lbfgs.sample_by_residual(residuals, draw, 200), "max_steps": 300}
     both, alone = (
         optax_lbfgs.least_squares(residuals, PARAMS, memory_limit=limit, **options)

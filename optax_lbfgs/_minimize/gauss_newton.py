@@ -1,4 +1,4 @@
-"""The damped Gauss-Newton equations (J^T J + damping D²) x = J^T b, in three forms.
+"""The damped Gauss-Newton equations (J^T J + damping D²) x = J^T b, in four forms.
 
 Each form is given `units`, the diagonal of 1 / D, with zeros for the variables that are held.
 """
@@ -47,6 +47,15 @@ class Rows(NamedTuple):
 
 
 class WideRows(Rows):
+    """With fewer residuals than weights, x lies in the span of J's rows. QR finds it there."""
+
+    def solver(self, units: jax.Array, damping: jax.Array) -> Solve:
+        basis, triangle = jnp.linalg.qr((self.matrix * units[None]).T)
+        solve = Rows(triangle.T).solver(jnp.ones_like(triangle[0]), damping)
+        return lambda b, pulled: units * matmul(basis, solve(b, matmul(units * pulled, basis)))
+
+
+class WideGram(Rows):
     """With fewer residuals than weights, x = D^-2 J^T (J D^-2 J^T + damping I)^-1 b."""
 
     def solver(self, units: jax.Array, damping: jax.Array) -> Solve:
@@ -85,15 +94,22 @@ def most_entries(memory_limit: int, itemsize: int) -> int:
     return memory_limit // (_COPIES * itemsize)
 
 
-def form_for(jacobian: Jacobian) -> type[Form] | None:
-    """The best form that fits the memory, if any does."""
-    count, weights = jacobian.count, jacobian.weights
-    if count * weights <= jacobian.most_entries:
+def form_for(jacobian: Jacobian, itemsize: int) -> type[Form] | None:
+    """The best form that fits the memory, if any does.
+
+    In single precision a Gram matrix loses all singular values under 3e-4 of the largest, so
+    there QR repays its cost.
+    """
+    count, weights, most = jacobian.count, jacobian.weights, jacobian.most_entries
+    if count * weights <= most:
         if weights <= FEW_WEIGHTS or 2 * (count + weights) * weights**2 <= _CHEAP_QR:
             return Rows
-        if 2 * count < weights or weights**2 > jacobian.most_entries:
-            return WideRows
-    return Gram if weights**2 <= jacobian.most_entries else None
+        is_wide = 2 * count < weights or weights**2 > most
+        if itemsize < 8 and (count + weights) * (count if is_wide else weights) <= most:
+            return WideRows if is_wide else Rows
+        if is_wide:
+            return WideGram
+    return Gram if weights**2 <= most else None
 
 
 def flops(jacobian: Jacobian) -> float:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from optax_lbfgs import _checks as checks
+from optax_lbfgs._kronecker.layers import is_network
 from optax_lbfgs._linesearch.transformation import searcher_of
 from optax_lbfgs._methods.lbfgs import lbfgs
 from optax_lbfgs._minimize import gauss_newton
@@ -23,7 +24,8 @@ from optax_lbfgs._minimize.searching import SearchSolver
 from optax_lbfgs._tree import algebra, flat
 from optax_lbfgs._tree.algebra import Tree
 
-_CHEAP_STEP = 3e8  # Flops. Below this, Levenberg-Marquardt runs alone.
+# Flops. Below these Levenberg-Marquardt runs alone. L-BFGS is at its best on networks.
+_CHEAP_STEP, _CHEAP_NETWORK_STEP = 1e10, 3e8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,8 +131,9 @@ def least_squares(
 
         searcher: Any = searcher_of(lbfgs())
         solver: Any = (search := SearchSolver.of(searcher, objective))
-        if form := gauss_newton.form_for(jacobian):
+        if form := gauss_newton.form_for(jacobian, itemsize):
             solver = MarquardtSolver(jacobian, form)
-            if jacobian.weights > FEW_WEIGHTS and gauss_newton.flops(jacobian) > _CHEAP_STEP:
+            cheap = _CHEAP_NETWORK_STEP if is_network(arrays) else _CHEAP_STEP
+            if jacobian.weights > FEW_WEIGHTS and gauss_newton.flops(jacobian) > cheap:
                 solver = HandoverSolver(search, solver)
         return options.solve(objective, solver, arrays, join, state)
