@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from optax_lbfgs._tree import lapack
 from optax_lbfgs._tree.algebra import matmul
 
 
@@ -74,7 +75,7 @@ def rebase(factors: Axes, basis_of: Callable[[Factor], jax.Array]) -> Axes:
 
 def eigenvectors(factor: Factor) -> jax.Array:
     """Those of the Gram matrix, from the smallest eigenvalue up."""
-    return jnp.linalg.eigh(factor.gram)[1]
+    return lapack.eigh(factor.gram)[1]
 
 
 def carry_variance(old: Axes, new: Axes, variance: jax.Array) -> jax.Array:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_lbfgs._tree import algebra
+from optax_lbfgs._tree import algebra, lapack
 from optax_lbfgs._tree.algebra import matmul, squares
 
 DAMPING = 0.015  # Relative to the mean eigenvalue.
@@ -83,8 +83,8 @@ class Sketched(NamedTuple):
         # Nyström's approximation of the Gram matrix is q leading q^H. The shift outweighs rounding.
         image = self.image / unit.astype(dtype) + (1e-4 + 1e-6 * length) * self.basis
         q, r = tall_qr(image)
-        lower = jnp.linalg.cholesky(matmul(_adjoint(self.basis), image))
-        half = jax.scipy.linalg.solve_triangular(lower, _adjoint(r), lower=True)
+        lower = lapack.cholesky(matmul(_adjoint(self.basis), image))
+        half = lapack.solve_lower(lower, _adjoint(r))
         leading = matmul(_adjoint(half), half)
         image = matmul(q, leading)
 
@@ -160,11 +160,11 @@ def tall_qr(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
     length, rank = matrix.shape
     count = math.ceil(length * (rank - 1) / _ONE_THREAD)
     if count <= 1 or count * rank * (rank - 1) > _ONE_THREAD:
-        return jnp.linalg.qr(matrix)
-    blocks, tops = jnp.linalg.qr(
+        return lapack.qr(matrix)
+    blocks, tops = jax.vmap(lapack.qr)(
         jnp.pad(matrix, ((0, -length % count), (0, 0))).reshape(count, -1, rank)
     )
-    q, r = jnp.linalg.qr(tops.reshape(-1, rank))
+    q, r = lapack.qr(tops.reshape(-1, rank))
     return matmul(blocks, q.reshape(count, rank, rank)).reshape(-1, rank)[:length], r
 
 

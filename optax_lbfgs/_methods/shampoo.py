@@ -15,7 +15,7 @@ from optax_lbfgs._kronecker.factors import Axes, Factor
 from optax_lbfgs._lbfgs.transformation import descend
 from optax_lbfgs._methods.preconditioned import Leaf, Step, check_moments, scale_by_rule
 from optax_lbfgs._methods.weight_decay import decayed
-from optax_lbfgs._tree import algebra
+from optax_lbfgs._tree import algebra, lapack
 from optax_lbfgs._tree.sharding import as_leaf, whole
 
 # The factors of a leaf's blocks, nested one list deep for each axis of its folded shape.
@@ -165,7 +165,7 @@ class Shampoo(NamedTuple):
     @jax.jit
     def _take_roots(self, grid: Grid, step: Step) -> Grid:
         def root(factor: Factor, order: int) -> jax.Array:
-            values, vectors = jnp.linalg.eigh(factor.gram)
+            values, vectors = lapack.eigh(factor.gram)
             eps = algebra.setting(self.matrix_eps, values)
             values /= 1 - algebra.setting(self.b2, values) ** step.number.astype(values.dtype)
             values = (values - jnp.minimum(values[0], 0) + eps) ** (-0.5 / order)

@@ -13,7 +13,7 @@ from optax_lbfgs._kronecker.factors import Axes, Factor
 from optax_lbfgs._lbfgs.transformation import descend
 from optax_lbfgs._methods.preconditioned import Leaf, Step, check_moments, scale_by_rule
 from optax_lbfgs._methods.weight_decay import decayed
-from optax_lbfgs._tree import algebra
+from optax_lbfgs._tree import algebra, lapack
 from optax_lbfgs._tree.sharding import as_leaf, whole
 
 
@@ -161,6 +161,6 @@ def _turn(leaf: Leaf) -> Leaf:
             image = algebra.matmul(factor.gram, factor.basis)
             order = jnp.argsort(-jnp.sum(jnp.real(factor.basis.conj() * image), 0))
             variance = jnp.take(variance, order, axis, mode="clip")
-            factors[axis] = Factor(factor.gram, jnp.linalg.qr(image[:, order])[0])
+            factors[axis] = Factor(factor.gram, lapack.qr(image[:, order])[0])
     mean = kronecker.rotate(factors, kronecker.unrotate(leaf.factors, whole(leaf.mean)))
     return Leaf(as_leaf(mean, leaf.mean), as_leaf(variance, leaf.variance), tuple(factors))

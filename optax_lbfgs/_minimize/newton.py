@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_solve, solve_triangular
+from jax.scipy.linalg import cho_solve
 
 from optax_lbfgs._minimize.nudge import RETURN, Tolerances, is_power
 from optax_lbfgs._minimize.objective import Objective
@@ -75,18 +75,17 @@ def check(objective: Objective, params: Tree, seed: jax.Array) -> Check | None:
     # The margin keeps out a matrix that is definite only by its rounding.
     factor = jnp.linalg.cholesky(scaled - 4 * algebra.epsilon(params) * eye)
 
-    def newton(g: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The step, and the decrease that it predicts."""
-        step = -units * cho_solve((factor, True), units * g)
-        return step, -jnp.sum(step * g) / 2
+    def solve(right: jax.Array) -> jax.Array:
+        return units * cho_solve((factor, True), right)
 
     stiffness = jnp.sum(jnp.where(is_held, 0, x * curvatures * x))
     tolerances = Tolerances.of(objective, params, origin.loss, stiffness)
     share = jnp.maximum(tolerances.gradient / RETURN, 100 * tolerances.loss) / len(x)
     signs = algebra.random_like(jax.random.key(seed), x)
-    nudge = units * solve_triangular(factor, signs, trans=1, lower=True) * jnp.sqrt(2 * share)
+    # In one call, since two side by side can hang under `vmap`: see `_tree/lapack.py`.
+    step, nudge = jax.vmap(solve)(jnp.stack([-units * projected, matmul(factor, signs)]))
+    nudge, decrease = nudge * jnp.sqrt(2 * share), -jnp.sum(step * projected) / 2
     inward = jnp.where(is_held & (g != 0), share / g, 0)
-    step, decrease = newton(projected)
 
     def trial(step: jax.Array, plan: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, tuple]:
         offset, corrects = plan
@@ -94,7 +93,9 @@ def check(objective: Objective, params: Tree, seed: jax.Array) -> Check | None:
         here, taken = evaluate(point), flat.ravel(point) - x
         parabola = jnp.sum(taken * (g + matmul(hessian, taken) / 2))
         agrees = jnp.abs(here.loss - origin.loss - parabola) < _MISMATCH * (parabola + decrease)
-        correction, left = newton(flat.ravel(box.project(here.gradient, point)))
+        slope = flat.ravel(box.project(here.gradient, point))
+        correction = solve(-units * slope)
+        left = -jnp.sum(correction * slope) / 2
         return jnp.where(corrects, taken + correction, step), (point, here, left, agrees)
 
     # The Newton step, a second one with the same Hessian, and a nudge from there to either side.
