@@ -36,6 +36,22 @@ def test_a_ridge_in_raw_units(size, is_warm):
     chex.assert_trees_all_close(ours, theirs, atol=1e-6)
 
 
+def test_a_start_near_the_minimum_leaves_too_few_pairs_but_has_a_derivative():
+    random = np.random.default_rng(0)
+    inputs, units = random.normal(size=(500, 250)), np.logspace(-2, 2, 250)
+
+    def solved(scale, start):
+        def loss(w):
+            return jnp.sum((inputs @ (w / units - scale)) ** 2) + 1
+
+        return jnp.mean(minimize(loss, start, max_steps=2000).params / units)
+
+    derivative = jax.jit(jax.grad(solved))
+    for offset in np.logspace(-14, -4, 11):
+        start = units * (1 + offset * random.normal(size=250))
+        assert derivative(1.0, start) == pytest.approx(1, abs=1e-6)
+
+
 def bounded(theta):
     """x is at c / 2, or at its bound. y follows x, and the extra is their product."""
 

@@ -142,15 +142,22 @@ def _solve(precondition: Any, eps: float, hessian: Linear, vector: jax.Array) ->
     def scaled(v: jax.Array) -> jax.Array:
         return units * hessian(units * v)
 
-    def inverse(v: jax.Array) -> jax.Array:
-        product, has_learned = precondition(v / units)
-        return jnp.where(has_learned, product / units, v)
-
     size = jnp.maximum(jnp.abs(units * vector).max(), jnp.finfo(vector.dtype).tiny)
     target, most = units * vector / size, min(20 * len(vector), _MOST_PRODUCTS)
-    solution = jax.scipy.sparse.linalg.cg(scaled, target, tol=eps**0.6, maxiter=most, M=inverse)[0]
-    is_accurate = jnp.linalg.norm(scaled(solution) - target) <= eps**0.4 * jnp.linalg.norm(target)
-    return jnp.where(is_accurate, size * units * solution, jnp.nan)
+
+    def attempt(carry: tuple[jax.Array, jax.Array, jax.Array]) -> tuple:
+        """The solver's own matrix goes first, but it can be far worse than these units alone."""
+        is_own = carry[1]
+
+        def inverse(v: jax.Array) -> jax.Array:
+            return jnp.where(is_own, precondition(v / units)[0] / units, v)
+
+        x = jax.scipy.sparse.linalg.cg(scaled, target, tol=eps**0.6, maxiter=most, M=inverse)[0]
+        is_accurate = jnp.linalg.norm(scaled(x) - target) <= eps**0.4 * jnp.linalg.norm(target)
+        return jnp.where(is_accurate, x, jnp.nan), jnp.zeros_like(is_own), is_own & ~is_accurate
+
+    first = target, precondition(vector)[1], jnp.asarray(True)
+    return size * units * jax.lax.while_loop(lambda carry: carry[2], attempt, first)[0]
 
 
 def _equilibrate(hessian: Linear, like: jax.Array) -> jax.Array:

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from optax_lbfgs._linesearch.descent import Descent, LineSearchState, Search, Searcher
 from optax_lbfgs._linesearch.wolfe import Wolfe
@@ -70,4 +71,6 @@ class SearchSolver(Defaults):
         if (matrix := self.searcher.matrix) is None:
             return None
         memory = optimizer.direction.memory
-        return lambda vector: (memory.multiply(vector, matrix), memory.history.rho.any())
+        # A few pairs, as after a warm start, know nothing of the units.
+        has_learned = jnp.count_nonzero(memory.history.rho) >= min(15, len(memory.history.rho))
+        return lambda vector: (memory.multiply(vector, matrix), has_learned)

@@ -130,7 +130,7 @@ class Solver(Protocol):
         """The result's `evaluations`."""
 
     def inverse_hessian(self, optimizer: Any) -> Callable[[Tree], tuple[Tree, jax.Array]] | None:
-        """If it has an estimate H: maps v to H v, and whether H has learned anything."""
+        """If it has an estimate H: maps v to H v, and whether H has learned enough to use."""
 
 
 class Defaults:
