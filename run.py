@@ -35,7 +35,9 @@ def main(arguments: list[str]) -> None:
     python = environment()
 
     def module(*command: str, cwd: Path | None = ROOT) -> None:
-        env = os.environ | {"PYTHONPATH": str(ROOT)}
+        # pip compiled nothing, so without a cache each new process would compile JAX's source.
+        cache = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(ROOT / ".venv/bytecode")}
+        env = os.environ | cache | {"PYTHONPATH": str(ROOT)}
         subprocess.run([python, "-m", *command], cwd=cwd, env=env, check=True)
 
     match arguments:
