@@ -95,18 +95,17 @@ def _tangents(
         anchored = jax.tree.map(lambda h, v: jnp.where(h, v, 0), held, x)  # An identity block.
         return flat.ravel(jax.tree.map(jnp.add, evaluate(moving, x)[1].gradient, anchored))
 
-    def precondition(vector: jax.Array) -> tuple[jax.Array, jax.Array]:
-        estimate = solver.inverse_hessian(state.optimizer)
-        if estimate is None:
-            return vector, jnp.asarray(False)
+    multiply, has_learned = solver.inverse_hessian(state.optimizer) or (lambda tree: tree, False)
+
+    def precondition(vector: jax.Array) -> jax.Array:
         tree = flat.unravel(vector, params)
-        product, has_learned = estimate(jax.tree.map(lambda h, v: jnp.where(h, 0, v), held, tree))
-        return flat.ravel(jax.tree.map(jnp.where, held, tree, product)), has_learned
+        product = multiply(jax.tree.map(lambda h, v: jnp.where(h, 0, v), held, tree))
+        return flat.ravel(jax.tree.map(jnp.where, held, tree, product))
 
     # The value needs no solve, since it is stationary in the free variables.
     _, (_, direct) = jax.jvp(lambda moving: evaluate(moving, params), (moving,), (changes,))
     hessian = jax.linearize(free_gradient, flat.ravel(params))[1]
-    solve = functools.partial(_solve, precondition, algebra.epsilon(params))
+    solve = functools.partial(_solve, precondition, has_learned, algebra.epsilon(params))
     shift = jax.lax.custom_linear_solve(
         hessian, -flat.ravel(direct.gradient), solve, symmetric=True
     )
@@ -127,7 +126,9 @@ def _tangents(
     return *tangents, spoiled(False, jnp.broadcast_to(direct.loss, history.shape))
 
 
-def _solve(precondition: Any, eps: float, hessian: Linear, vector: jax.Array) -> jax.Array:
+def _solve(
+    precondition: Linear, has_learned: Any, eps: float, hessian: Linear, vector: jax.Array
+) -> jax.Array:
     """H^-1 v, or NaN if that cannot be had accurately."""
     if len(vector) <= _MOST_DENSE:
         matrix = jax.lax.map(hessian, jnp.eye(len(vector), dtype=vector.dtype), batch_size=16)
@@ -150,13 +151,13 @@ def _solve(precondition: Any, eps: float, hessian: Linear, vector: jax.Array) ->
         is_own = carry[1]
 
         def inverse(v: jax.Array) -> jax.Array:
-            return jnp.where(is_own, precondition(v / units)[0] / units, v)
+            return jnp.where(is_own, precondition(v / units) / units, v)
 
         x = jax.scipy.sparse.linalg.cg(scaled, target, tol=eps**0.6, maxiter=most, M=inverse)[0]
         is_accurate = jnp.linalg.norm(scaled(x) - target) <= eps**0.4 * jnp.linalg.norm(target)
         return jnp.where(is_accurate, x, jnp.nan), jnp.zeros_like(is_own), is_own & ~is_accurate
 
-    first = target, precondition(vector)[1], jnp.asarray(True)
+    first = target, jnp.asarray(has_learned), jnp.asarray(True)
     return size * units * jax.lax.while_loop(lambda carry: carry[2], attempt, first)[0]
 
 

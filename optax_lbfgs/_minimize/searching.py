@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from optax_lbfgs._linesearch.descent import Descent, LineSearchState, Search, Searcher
 from optax_lbfgs._linesearch.wolfe import Wolfe
@@ -72,5 +71,5 @@ class SearchSolver(Defaults):
             return None
         memory = optimizer.direction.memory
         # A few pairs, as after a warm start, know nothing of the units.
-        has_learned = jnp.count_nonzero(memory.history.rho) >= min(15, len(memory.history.rho))
-        return lambda vector: (memory.multiply(vector, matrix), has_learned)
+        has_learned = memory.pair_report().pairs_in_use >= min(15, len(memory.history.rho))
+        return (lambda vector: memory.multiply(vector, matrix)), has_learned

@@ -129,8 +129,8 @@ class Solver(Protocol):
     def passes(self, state: SolveState) -> jax.Array:
         """The result's `evaluations`."""
 
-    def inverse_hessian(self, optimizer: Any) -> Callable[[Tree], tuple[Tree, jax.Array]] | None:
-        """If it has an estimate H: maps v to H v, and whether H has learned enough to use."""
+    def inverse_hessian(self, optimizer: Any) -> tuple[Callable[[Tree], Tree], jax.Array] | None:
+        """If it has an estimate H: the map v -> H v, and whether H has learned enough to use."""
 
 
 class Defaults:
