@@ -12,6 +12,7 @@ from flax import linen as nn
 
 from experiments.data import bundled, images
 from experiments.data.dataset import Dataset
+from experiments.errors import UserError
 from experiments.models.convolutional import VGG11, ResNet18, SmallConvNet
 from experiments.models.dense import Autoencoder, Classifier, WordModel
 from experiments.models.transformer import Transformer
@@ -55,14 +56,24 @@ def augment(key: jax.Array, pictures: jax.Array) -> jax.Array:
 
 
 class Problem:
-    """A workload with its data. `statistics` are batch norm's, and empty without it."""
+    """A workload with its data. `statistics` are batch norm's, and empty without it.
 
-    def __init__(self, name: str, folder: Path | None) -> None:
-        self.name, self.workload = name, WORKLOADS[name]
-        self.data = self.workload.dataset(folder)
+    `narrowing` divides the model's widths, and `examples` is the most that it trains on.
+    """
+
+    def __init__(
+        self, name: str, folder: Path | None, narrowing: int = 1, examples: int | None = None
+    ) -> None:
+        self.name, self.workload, self.narrowing = name, WORKLOADS[name], narrowing
+        self.data = self.workload.dataset(folder).at_most(examples)
         self.model = self.workload.model(self.data.classes)
         self.size = len(self.data.training[1])
         self.title = f"{name}, on a subset of {self.size:,}" if self.data.is_subset else name
+        if narrowing > 1:
+            if not hasattr(self.model, "narrowing"):
+                raise UserError(f"--narrow is for VGG11 and ResNet18, not {name}: leave it out.")
+            self.model = self.model.clone(narrowing=narrowing)
+            self.title += f", at 1/{narrowing} width"
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -117,18 +128,21 @@ class Problem:
 
 
 _MLP = functools.partial(Classifier, hidden=(64, 64))
+_LARGE_TRANSFORMER = functools.partial(Transformer, width=160, layers=4, heads=4)
 WORKLOADS = {
     "lin-digits": Workload(bundled.digits, Classifier, 2000, 256),
     "mlp-digits": Workload(bundled.digits, functools.partial(Classifier, hidden=(32,)), 2000, 256),
     "lin-mnist": Workload(images.mnist, Classifier, 100_000, 1000),
     "vgg11-cifar10": Workload(images.cifar10, VGG11, 100_000, 1000, is_random=True),
     "resnet18-cifar100": Workload(images.cifar100, ResNet18, 100_000, 1000, is_random=True),
+    "lin-small-mnist": Workload(images.small_mnist, Classifier, 100_000, 1000),
     "mlp-mnist": Workload(images.small_mnist, _MLP, 2000, 512),
     "autoencoder-mnist": Workload(
         images.small_mnist, lambda _: Autoencoder(), 2000, 512, "reconstruct"
     ),
     "cnn-cifar10": Workload(images.cifar10, SmallConvNet, 1000, 128),
     "transformer-text": Workload(bundled.text, Transformer, 1000, 32, "continue"),
+    "large-transformer-text": Workload(bundled.text, _LARGE_TRANSFORMER, 1000, 32, "continue"),
     "embedding-words": Workload(bundled.words, WordModel, 2000, 128, "continue"),
     "mlp-tumours": Workload(bundled.tumours, _MLP, 2000, 64),
 }

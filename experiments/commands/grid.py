@@ -6,7 +6,7 @@ import json
 from experiments import optimizers, settings
 from experiments.commands import options
 from experiments.training import search
-from experiments.workloads import WORKLOADS, Problem
+from experiments.workloads import WORKLOADS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -15,17 +15,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--optimizer", choices=tunable, default="stochastic_lbfgs")
     parser.add_argument("--learning-rate", type=float, nargs="+", required=True)
     parser.add_argument("--update-frequency", type=options.integer(1), nargs="+", default=[None])
+    options.add_settings(parser)
+    options.add_reduction(parser)
     options.add_training(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object per trial")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    problem, plans = Problem(arguments.workload, arguments.data_dir), []
+    problem, plans = options.problem(arguments, arguments.workload), []
     for frequency in dict.fromkeys(arguments.update_frequency):
         changes = {
             "learning_rate": sorted({*arguments.learning_rate}),
             "update_frequency": frequency,
-        }
+        } | dict(arguments.set)
         budget = options.budget(arguments, problem)
         plans += settings.plans(
             problem.name, [arguments.optimizer], changes, *budget, arguments.seed

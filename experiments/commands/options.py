@@ -47,6 +47,35 @@ def add_training(parser: argparse.ArgumentParser, steps: bool = True) -> None:
     add_output_dir(parser)
 
 
+def add_reduction(parser: argparse.ArgumentParser) -> None:
+    """Adds the ways to make a workload smaller."""
+    parser.add_argument(
+        "--narrow",
+        type=int,
+        choices=[1, 2, 4, 8, 16, 32],
+        default=1,
+        help="divide the widths of VGG11 or ResNet18 by this",
+    )
+    parser.add_argument("--examples", type=integer(1), help="train on a balanced subset this large")
+
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
+    """Adds `--set`."""
+    parser.add_argument(
+        "--set",
+        action="append",
+        type=assignment,
+        default=[],
+        metavar="NAME=VALUE",
+        help="any other setting of the optimizer, such as momentum=0.5",
+    )
+
+
+def problem(arguments: argparse.Namespace, name: str) -> Problem:
+    """The workload, as `add_reduction`'s options leave it."""
+    return Problem(name, arguments.data_dir, arguments.narrow, arguments.examples)
+
+
 def budget(arguments: argparse.Namespace, problem: Problem) -> tuple[int, int]:
     """The steps and the batch size."""
     usual = min(problem.workload.batch_size, problem.size)

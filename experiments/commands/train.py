@@ -25,14 +25,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--learning-rate", type=float, help="the peak of the cosine schedule")
     parser.add_argument("--update-frequency", type=options.integer(1), help="the window, or period")
     parser.add_argument("--history-dtype", choices=["bfloat16"], help="for the stored pairs")
-    parser.add_argument(
-        "--set",
-        action="append",
-        type=options.assignment,
-        default=[],
-        metavar="NAME=VALUE",
-        help="any other setting of the optimizer, such as momentum=0.5",
-    )
+    options.add_settings(parser)
+    options.add_reduction(parser)
     options.add_training(parser)
     parser.add_argument("--run-dir", type=Path, help="default: a new one in --output-dir")
     parser.add_argument("--json", action="store_true", help="print one JSON object per optimizer")
@@ -44,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise UserError("--run-dir holds one run: choose one --optimizer.")
     flags = ("learning_rate", "update_frequency", "history_dtype")
     changes = {key: getattr(arguments, key) for key in flags} | dict(arguments.set)
-    problem, devices = Problem(arguments.workload, arguments.data_dir), options.devices(arguments)
+    problem, devices = options.problem(arguments, arguments.workload), options.devices(arguments)
     budget = options.budget(arguments, problem)
     plans = settings.plans(problem.name, names, changes, *budget, arguments.seed)
     for plan in plans:
@@ -72,6 +66,7 @@ def _summary(problem: Problem, plan: Plan, outcome: Outcome) -> dict[str, Any]:
     return {
         "workload": problem.name,
         "subset": problem.data.is_subset,
+        "narrowing": problem.narrowing,
         "seed": plan.seed,
         "optimizer": plan.optimizer,
         "settings": {"learning_rate": plan.rates[0]} | plan.options,
@@ -91,6 +86,8 @@ def _sentence(summary: dict[str, Any]) -> str:
     )
     if "pairs_accepted" in summary:
         text += "; {pairs_accepted:,} pairs accepted, {pairs_rejected:,} rejected"
+    if summary["narrowing"] > 1:
+        text += "; at 1/{narrowing} width"
     if "held_out_accuracy" in summary:
         text += "; held-out accuracy {held_out_accuracy:.1%}"
     return text.format(**summary) + " (on a subset)" * summary["subset"]

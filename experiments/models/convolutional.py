@@ -15,34 +15,44 @@ def _pool(x: jax.Array) -> jax.Array:
 
 
 class VGG11(nn.Module):
-    """Simonyan and Zisserman's VGG11 with batch norm: 28,149,514 parameters for 10 classes."""
+    """Simonyan and Zisserman's VGG11 with batch norm: 28,149,514 parameters for 10 classes.
+
+    Every hidden layer's width is divided by `narrowing`.
+    """
 
     classes: int
+    narrowing: int = 1
 
     @nn.compact
     def __call__(self, x: jax.Array, training: bool) -> jax.Array:
         for stage in ((64,), (128,), (256, 256), (512, 512), (512, 512)):
             for width in stage:
-                x = nn.relu(batch_norm(convolution(x, width), training))
+                x = nn.relu(batch_norm(convolution(x, width // self.narrowing), training))
             x = _pool(x)
         x = x.reshape(len(x), -1)
         for _ in range(2):
-            x = nn.Dropout(0.5, deterministic=not training)(nn.relu(dense(x, 4096)))
+            x = nn.relu(dense(x, 4096 // self.narrowing))
+            x = nn.Dropout(0.5, deterministic=not training)(x)
         return dense(x, self.classes)
 
 
 class ResNet18(nn.Module):
-    """He et al.'s ResNet18 in its CIFAR form: 11,220,132 parameters for 100 classes."""
+    """He et al.'s ResNet18 in its CIFAR form: 11,220,132 parameters for 100 classes.
+
+    Every hidden layer's width is divided by `narrowing`.
+    """
 
     classes: int
+    narrowing: int = 1
 
     @nn.compact
     def __call__(self, x: jax.Array, training: bool) -> jax.Array:
         def layer(x: jax.Array, width: int, side: int = 3, stride: int = 1) -> jax.Array:
             return batch_norm(convolution(x, width, side, stride, bias=False), training)
 
-        x = nn.relu(layer(x, 64))
-        for width in (64, 64, 128, 128, 256, 256, 512, 512):
+        first = 64 // self.narrowing
+        x = nn.relu(layer(x, first))
+        for width in (first * factor for factor in (1, 1, 2, 2, 4, 4, 8, 8)):
             stride = width // x.shape[-1]
             branch = layer(nn.relu(layer(x, width, stride=stride)), width)
             x = nn.relu(branch + (x if stride == 1 else layer(x, width, 1, stride)))

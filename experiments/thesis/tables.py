@@ -1,12 +1,16 @@
 """The runs behind each row of the thesis's tables. A row's result is the best of its runs."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from experiments.thesis import published
+from experiments.thesis.grids import rates_around
 from experiments.training.records import Plan
 from experiments.workloads import Problem
+
+_FEWEST_WINDOWS, _SHORTEST_WINDOW = 20, 100
+# Appendix B has no rate for cLBFGS, which is unstable at oLBFGS's.
+_UNPUBLISHED = {"cautious_lbfgs": {"learning_rate": 0.1} | published.THRESHOLD}
 
 
 class Scale(NamedTuple):
@@ -15,10 +19,12 @@ class Scale(NamedTuple):
     Attributes:
         steps: Of each run.
         batch_size: Likewise.
-        neighbours: The rates tried on each side of appendix B's, in Tables 6.1 to 6.5.
+        neighbours: The rates tried on each side of appendix B's, to begin with.
         frequencies: The rows of Tables 6.1, 6.2 and 6.4 to run. None is all of them.
         folded: Whether Shampoo folds its leaves as the thesis's did.
         seed: Of every run.
+        is_reduced: Whether the budget, the data or the model is not the thesis's. Then Table 6.6
+            has a grid too, since appendix B's rates need not suit.
     """
 
     steps: int
@@ -27,12 +33,15 @@ class Scale(NamedTuple):
     frequencies: Sequence[int] | None
     folded: bool
     seed: int
+    is_reduced: bool = False
 
     def departures(self, problem: Problem, plans: Sequence[Plan]) -> list[str]:
         """Each way in which these plans fall short of the thesis's."""
         full, notes = problem.workload, []
         if (self.steps, self.batch_size) != (full.steps, full.batch_size):
             notes.append(f"reduced scale: {self.steps:,} steps of batch {self.batch_size:,}")
+        if problem.narrowing > 1:
+            notes.append(f"1/{problem.narrowing} width")
         if problem.data.is_subset:
             notes.append(f"a subset of {problem.size:,} examples")
         if self.frequencies:
@@ -42,24 +51,23 @@ class Scale(NamedTuple):
             notes.append("Shampoo unfolded, at its own rate" if has_rate else "Shampoo unfolded")
         return notes
 
-
-def rates_around(rate: float, neighbours: int) -> list[float | None]:
-    """Neighbours in the series 1, 2.5, 5, 10, 25, ..., from which all of appendix B's are."""
-    middle = round(3 * math.log10(rate))
-    places = (divmod(middle + offset, 3) for offset in range(-neighbours, neighbours + 1))
-    return [float(f"{(1, 2.5, 5)[digit]}e{decade}") for decade, digit in places]
+    def window(self, usual: int) -> int:
+        """Appendix B's update frequency, or the longest of Table 6.1 that the budget has room for."""
+        room = max(self.steps // _FEWEST_WINDOWS, _SHORTEST_WINDOW)
+        return min(usual, max(length for length in published.OBJECTIVES["6.1"] if length <= room))
 
 
 def rows(table: str, workload: str, scale: Scale) -> dict[Any, list[Plan]]:
     """The plans of each row."""
 
-    def plan(name: str, like: str | None = None, **changes: Any) -> Plan:
-        options = published.SETTINGS[workload][like or name] | changes
+    def plan(name: str, **changes: Any) -> Plan:
+        options = (published.SETTINGS[workload] | _UNPUBLISHED)[name] | changes
+        if "update_frequency" in options.keys() - changes.keys():
+            options["update_frequency"] = scale.window(options["update_frequency"])
         if name == "shampoo":
             options |= published.FOLDED if scale.folded else published.UNFOLDED.get(workload, {})
-        rates = rates_around(options.pop("learning_rate"), scale.neighbours * (table != "6.6"))
-        if name == "cautious_lbfgs":
-            del options["convex"]
+        has_grid = table != "6.6" or scale.is_reduced
+        rates = rates_around(options.pop("learning_rate"), scale.neighbours * has_grid)
         return Plan(name, rates, options, scale.steps, scale.batch_size, scale.seed)
 
     def by_frequency(name: str, **changes: Any) -> dict[Any, list[Plan]]:
@@ -79,7 +87,5 @@ def rows(table: str, workload: str, scale: Scale) -> dict[Any, list[Plan]]:
             return {"with momentum": all_of("6.1"), "without": all_of("6.2")}
         case "6.4":
             return by_frequency("shampoo")
-        case "6.5":
-            return {name: [plan(name, "online_lbfgs")] for name in published.OBJECTIVES[table]}
         case _:
             return {name: [plan(name)] for name in published.OBJECTIVES[table]}

@@ -142,4 +142,5 @@ class BatchStepper:
 
 def _one_by_one(carry: Carry) -> bool:
     """In a compiled loop, XLA's CPU backend takes 40 times as long over a convolution."""
-    return any(x.ndim == 5 for x in jax.tree.leaves(carry.params))
+    has_convolutions = any(x.ndim == 5 for x in jax.tree.leaves(carry.params))
+    return has_convolutions and jax.default_backend() == "cpu"

@@ -27,7 +27,9 @@ _LOCK = "lock"
 
 def settings_of(problem: Problem, plan: Plan) -> dict[str, Any]:
     """All that decides a run's result, apart from the code and the machine."""
-    data = {"data": problem.fingerprint, "subset": problem.data.is_subset}
+    data: dict[str, Any] = {"data": problem.fingerprint, "subset": problem.data.is_subset}
+    if problem.narrowing > 1:
+        data["narrowing"] = problem.narrowing
     return {"format": FORMAT, "workload": problem.name, **data, **dataclasses.asdict(plan)}
 
 
@@ -147,9 +149,8 @@ class RunFolder:
             return False
         if not isinstance(stored, dict) or stored != self.settings:
             old = stored if isinstance(stored, dict) else {}
-            changes = (
-                f"{k} {old.get(k)}, not {v}" for k, v in self.settings.items() if old.get(k) != v
-            )
+            new = dict.fromkeys(old) | self.settings
+            changes = (f"{k} {old.get(k)}, not {v}" for k, v in new.items() if old.get(k) != v)
             raise UserError(f"{self.path} holds a run with {'; '.join(changes)}: choose another.")
         return True
 

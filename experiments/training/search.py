@@ -14,6 +14,7 @@ from experiments.training.records import Curve, Plan
 from experiments.workloads import Problem
 
 # Smaller models go side by side under vmap, where they share the reading of each batch.
+# On an accelerator so do narrowed ones, each of which would leave it mostly idle.
 _MOST_WEIGHTS_SIDE_BY_SIDE = 10_000
 
 
@@ -32,9 +33,11 @@ def search(problem: Problem, plans: Iterable[Plan], root: Path, devices: int) ->
     for plan in plans:
         optimizers.check(problem, plan)
     weights = optax.tree.size(jax.eval_shape(problem.init, jax.random.key(0))[0])
+    is_small = weights <= _MOST_WEIGHTS_SIDE_BY_SIDE
+    is_small |= problem.narrowing > 1 and jax.default_backend() != "cpu"
     for plan in plans:
-        is_small = weights <= _MOST_WEIGHTS_SIDE_BY_SIDE and not plan.options.get("fold")
-        together = is_small and optimizers.OPTIMIZERS[plan.optimizer].gradients
+        is_plain = optimizers.OPTIMIZERS[plan.optimizer].gradients and not plan.options.get("fold")
+        together = is_small and is_plain
         edges = (plan.rates[0], plan.rates[-1]) if len(plan.rates) > 1 else ()
         for rates in [plan.rates] if together else [[rate] for rate in plan.rates]:
             outcome = loop.train(problem, dataclasses.replace(plan, rates=rates), root, devices)

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import pytest
 
-from experiments.thesis import published, tables
+from experiments.thesis import grids, published, tables
 from experiments.training import batches
 from tests.experiments.test_data import write_mnist
 from tests.support import ROOT
@@ -154,4 +154,4 @@ def test_the_plans_at_full_scale_are_the_thesis_s(workload):
         assert plan.rates == [published.SETTINGS[workload][name]["learning_rate"]]
         assert plan.options.get("fold", False) == (name == "shampoo")
     assert [len(tables.rows(t, workload, scale)) for t in published.TITLES] == [10, 10, 2, 4, 2, 5]
-    assert tables.rates_around(0.25, 2) == [0.05, 0.1, 0.25, 0.5, 1.0]
+    assert grids.rates_around(0.25, 2) == [0.05, 0.1, 0.25, 0.5, 1.0]
