@@ -1,13 +1,18 @@
 """K-FAC (Martens and Grosse) from kfac-jax, as a transformation."""
 
+import types
 from typing import Any
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 import optax
 
 from experiments.errors import MissingExtra
 from experiments.workloads import Problem
+
+# kfac-jax 0.0.8 looks for these in `jax.core`, which has lost them in jax 0.11.
+_MOVED = ("DebugInfo", "DropVar", "Effects", "gensym", "new_jaxpr_eqn", "no_effects")
 
 
 def _evaluate(eqn: Any, in_values: list[Any]) -> list[Any]:
@@ -15,6 +20,32 @@ def _evaluate(eqn: Any, in_values: list[Any]) -> list[Any]:
     primitive = eqn.primitive
     outputs = primitive.bind(*in_values, **primitive.get_bind_params(eqn.params))
     return outputs if primitive.multiple_results else [outputs]
+
+
+def _mended_package() -> Any:
+    """kfac-jax 0.0.8, made to run on jax 0.10 and 0.11."""
+    core = jax.extend.core
+    for name in _MOVED:
+        setattr(jax.core, name, getattr(core, name))
+    try:
+        import kfac_jax
+        from kfac_jax._src import tag_graph_matcher, tracer
+        from kfac_jax._src.utils import parallel
+    except ImportError as error:
+        raise MissingExtra("kfac needs `pip install --group kfac`.") from error
+
+    def closed(jaxpr: Any, consts: Any) -> Any:
+        """In jax 0.11 every jaxpr is closed, and the constructor has other keywords."""
+        return core.ClosedJaxpr(jaxpr, consts)
+
+    tag_graph_matcher.eval_jaxpr_eqn = _evaluate
+    if core.ClosedJaxpr is core.Jaxpr:
+        tag_graph_matcher.ClosedJaxpr = closed
+        tag_graph_matcher.to_closed_jaxpr = lambda jaxpr: jaxpr
+        names = vars(core) | {"ClosedJaxpr": closed}
+        tracer.jex = types.SimpleNamespace(core=types.SimpleNamespace(**names))
+        parallel.in_pmap = lambda axis_name: False  # No run here is under `pmap`.
+    return kfac_jax
 
 
 def kfac(
@@ -32,12 +63,7 @@ def kfac(
     It samples the Fisher matrix of the workload's loss, and inverts it every `update_frequency`
     steps. A step's squared length in that metric is cut to `norm_constraint`.
     """
-    try:
-        import kfac_jax
-        from kfac_jax._src import tag_graph_matcher
-    except ImportError as error:
-        raise MissingExtra("kfac needs `pip install --group kfac`.") from error
-    tag_graph_matcher.eval_jaxpr_eqn = _evaluate
+    kfac_jax = _mended_package()
 
     def loss(params: Any, inputs: Any) -> jax.Array:
         outputs, targets, _ = problem.predict(params, *inputs)
