@@ -55,9 +55,8 @@ class AverageState(NamedTuple):
         self, here: Tree, point: Point, kept: jax.Array, weight: jax.Array, length: ArrayLike
     ) -> tuple["AverageState", jax.Array]:
         """Takes in a usable step, and says whether it closes a window after the first."""
-        state = self._replace(base=algebra.replace_if(point.first, self.base, here))
-        change = state.moved(here, point.first, kept, weight)
-        state = state._replace(
+        change = self.moved(here, point.first, kept, weight)
+        state = self._replace(
             change=optax.tree.where(point.usable, change, self.change),
             position=self.position + point.usable.astype(jnp.int32),
         )
@@ -105,6 +104,12 @@ class WindowMeans(NamedTuple):
     def observe(self, state: AverageState, point: Point) -> tuple[AverageState, jax.Array]:
         weights = self._weights(point.params)
         return state.observe(self._averaged(point), point, *weights, self.update_frequency)
+
+    def is_due(self, state: AverageState, point: Point) -> jax.Array:
+        return point.first | state.is_full(self.update_frequency)
+
+    def prepare(self, state: AverageState, point: Point) -> AverageState:
+        return state._replace(base=algebra.replace_if(point.first, state.base, self._averaged(point)))
 
     def pair(self, state: AverageState, point: Point) -> tuple[Tree, Tree]:
         return state.change

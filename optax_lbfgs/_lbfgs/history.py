@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from optax_lbfgs._tree import algebra, stacks
@@ -116,7 +117,7 @@ class History(NamedTuple):
             i = self.slot_after(1 + k)  # r <- r + (a_i - b) s_i, seen by the newer y.
             return yr + (a[i] - rho[i] * yr[i]) * sy[i]
 
-        bounds = jnp.int32(0), jnp.int32(size)
+        bounds = np.int32(0), np.int32(size)  # Known bounds, so that no trip asks the host.
         sv, yv = self.products(vector)
         a = rho * jax.lax.fori_loop(*bounds, newest_first, sv)
         r, yr = initial(vector, yv, a)

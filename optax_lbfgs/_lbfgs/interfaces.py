@@ -7,7 +7,7 @@ may have a method `check()`, which raises a `ValueError` for bad settings.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 
@@ -65,6 +65,20 @@ class PairSource(Protocol):
 
     def advance(self, state: Any, point: Point, taken: jax.Array) -> Any:
         """Moves on. `taken` says whether this step gave a pair, accepted or not."""
+
+
+@runtime_checkable
+class RareSource(Protocol):
+    """A pair source whose work after `observe` is rare, so the engine puts it behind one branch."""
+
+    def is_due(self, state: Any, point: Point) -> jax.Array:
+        """Whether `prepare` or `advance` has work, even if no pair is ready.
+
+        They may also run on a step that is not due, and must then change nothing.
+        """
+
+    def prepare(self, state: Any, point: Point) -> Any:
+        """The rare work that must come before `pair`."""
 
 
 class Safeguard(Protocol):

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from optax_lbfgs import _checks as checks
 from optax_lbfgs._guard import Skips, guarded
 from optax_lbfgs._lbfgs.history import History
-from optax_lbfgs._lbfgs.interfaces import InitialMatrix, Momentum, PairSource, Point, Safeguard
+from optax_lbfgs._lbfgs.interfaces import InitialMatrix, Momentum, PairSource, Point, RareSource, Safeguard
 from optax_lbfgs._lbfgs.memory import Memory, PairReport
 from optax_lbfgs._lbfgs.safeguards import ScaledTest
 from optax_lbfgs._tree import algebra, stacks
@@ -177,18 +177,26 @@ def _step(
         method = method._replace(safeguard=test.at(state.threshold))
     point = Point(params, measured, usable, first=usable & ~state.started)
 
-    def learn(carry: tuple[Memory, jax.Array]) -> tuple[Memory, jax.Array]:
-        s, y = method.source.pair(source, point)
-        memory = carry[0].offer(s, y, method.safeguard, method.matrix, method.source.same_loss)
-        return memory, ~carry[1]
-
-    # `taken` equals `ready`. Passing through the loop makes XLA finish reading the source's
-    # buffers before `advance` overwrites them, where it would otherwise copy them.
     source, ready = method.source.observe(state.source, point)
-    memory, taken = algebra.when(
-        ready, learn, (state.memory, jnp.zeros_like(ready)), state.memory.is_tiny
-    )
-    source = method.source.advance(source, point, taken)
+
+    def learn(memory: Memory, source: Any) -> tuple[Memory, Any]:
+        def offer(carry: tuple[Memory, jax.Array]) -> tuple[Memory, jax.Array]:
+            rules = method.safeguard, method.matrix, method.source.same_loss
+            return carry[0].offer(*method.source.pair(source, point), *rules), ~carry[1]
+
+        # `taken` equals `ready`. Passing through the loop makes XLA finish reading the source's
+        # buffers before `advance` overwrites them, where it would otherwise copy them.
+        memory, taken = algebra.when(ready, offer, (memory, jnp.zeros_like(ready)), memory.is_tiny)
+        return memory, method.source.advance(source, point, taken)
+
+    if isinstance(rare := method.source, RareSource):
+        memory, source = algebra.when(
+            algebra.in_any_lane(ready | rare.is_due(source, point)),
+            lambda carry: learn(carry[0], rare.prepare(carry[1], point)),
+            (state.memory, source),
+        )
+    else:
+        memory, source = learn(state.memory, source)
 
     def multiply(vector: Tree) -> Tree:
         return memory.multiply(vector, method.matrix)

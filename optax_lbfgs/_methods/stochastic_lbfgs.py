@@ -1,5 +1,6 @@
 """The thesis's Algorithm 4: momentum, and one pair of highest curvature in each window."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -133,6 +134,16 @@ class WindowState(NamedTuple):
     highest: jax.Array
     position: jax.Array
 
+    def is_beaten(self, point: Point) -> jax.Array:
+        """Whether the candidate that came last has a higher curvature than `best`."""
+        return point.usable & (self.curvatures[self.position - 1] > self.highest)
+
+    def led_by(self, point: Point, choose: Callable[..., Tree]) -> "WindowState":
+        """With that candidate as `best`, if so. `choose` works as `algebra.where`."""
+        wins, here = self.is_beaten(point), algebra.cast_like(Iterate.at(point), self.best)
+        highest = jnp.where(wins, self.curvatures[self.position - 1], self.highest)
+        return self._replace(best=choose(wins, here, self.best), highest=highest)
+
 
 class HighestCurvature(NamedTuple):
     """The candidate of highest curvature in each window of steps (Algorithm 4).
@@ -166,29 +177,37 @@ class HighestCurvature(NamedTuple):
         return call.updates
 
     def observe(self, state: WindowState, point: Point) -> tuple[WindowState, jax.Array]:
-        here, ring, position = Iterate.at(point), state.curvatures, state.position
-        anchor = algebra.replace_if(point.first, state.anchor, here)
-
-        lowest = jnp.finfo(ring.dtype).min
-        s, y = algebra.difference(here, anchor)
-        curvature = algebra.dot(s, y, ring)
-        curvature = jnp.where(jnp.isfinite(curvature), curvature, lowest)
-        wins = point.usable & (curvature > state.highest)
+        ring, position = state.curvatures, state.position
+        s, y = algebra.difference(Iterate.at(point), state.anchor)
+        curvature = jnp.where(point.first, 0, algebra.dot(s, y, ring))
+        curvature = jnp.where(jnp.isfinite(curvature), curvature, jnp.finfo(ring.dtype).min)
         closes = point.usable & (position == len(ring) - 1)
-
-        state = WindowState(
-            anchor=anchor,
-            best=algebra.replace_if(wins, state.best, here),
+        state = state._replace(
             curvatures=jax.lax.dynamic_update_index_in_dim(
                 ring, jnp.where(point.usable, curvature, ring[position]), position, 0
             ),
-            highest=jnp.where(closes, lowest, jnp.where(wins, curvature, state.highest)),
             position=jnp.where(closes, 0, position + point.usable.astype(position.dtype)),
         )
+        if algebra.branches_stall():
+            state = state.led_by(point, algebra.where)
         return state, closes
 
+    def is_due(self, state: WindowState, point: Point) -> jax.Array:
+        return point.first | state.is_beaten(point)
+
+    def prepare(self, state: WindowState, point: Point) -> WindowState:
+        if algebra.branches_stall():
+            return state
+        return state.led_by(point, lambda flag, new, old: algebra.replace_if(flag, old, new))
+
     def pair(self, state: WindowState, point: Point) -> tuple[Tree, Tree]:
+        if len(state.curvatures) == 1:  # The first step closes a window, and has no anchor yet.
+            state = state._replace(anchor=algebra.where(point.first, state.best, state.anchor))
         return algebra.difference(state.best, state.anchor)
 
     def advance(self, state: WindowState, point: Point, taken: jax.Array) -> WindowState:
-        return state._replace(anchor=algebra.replace_if(taken, state.anchor, state.best))
+        """The first iterate is the first `best`, and so becomes the first anchor."""
+        return state._replace(
+            anchor=algebra.replace_if(taken | point.first, state.anchor, state.best),
+            highest=jnp.where(taken, jnp.finfo(state.highest.dtype).min, state.highest),
+        )

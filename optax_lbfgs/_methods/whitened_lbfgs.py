@@ -246,11 +246,8 @@ def _step(
         [g.shape for g in gradients], [(*p.rows.shape, p.columns.shape[1]) for p in state.peaks]
     )
     peaks = list(map(jax.vmap(lambda peaks, g: peaks.after(g, eps)), state.peaks, gradients))
-    state = _learn_scales(state, Iterate(params, updates), usable, settings)
-    state = state._replace(
-        steps=count_if(usable, state.steps), peaks=algebra.where(usable, peaks, state.peaks)
-    )
-    state = _learn_roots(state, gradients, usable, eps)
+    state = state._replace(peaks=algebra.where(usable, peaks, state.peaks))
+    state = _learn(state, Iterate(params, updates), gradients, usable, settings)
 
     beta = algebra.setting(settings.momentum, like)
     average = optax.tree.where(usable, algebra.blend(beta, state.average, updates), state.average)
@@ -265,71 +262,81 @@ def _step(
     return from_stacks(direction, updates, layout), state._replace(average=average)
 
 
-def _learn_roots(
-    state: WhiteningState, gradients: list[jax.Array], usable: jax.Array, eps: jax.Array
+def _learn(
+    state: WhiteningState,
+    here: Iterate,
+    gradients: list[jax.Array],
+    usable: jax.Array,
+    settings: Settings,
 ) -> WhiteningState:
-    """Gradients change fastest early in a run, so samples and refreshes thin out with its age."""
-    countdown = state.countdown - usable.astype(jnp.int32)
-    stride = jnp.clip(state.steps // _AGE_PER_STRIDE, 1, _LONGEST_STRIDE)
+    """All the rare work, behind one branch.
 
-    def add(sides: Sides, peaks: Peaks, gradient: jax.Array) -> Sides:
-        gradient = peaks.lift(gradient)
-        # A spike weighs no more than another gradient, and one below eps is lost in white noise.
-        size = _size(gradient)
-        floor = algebra.setting(eps, size)
-        total = jnp.hypot(size, floor)
-        gradient, noise = algebra.scale(1 / total, gradient), (floor / total) ** 2
-        # Each side sees what the other has whitened, as in KL-Shampoo.
-        (rows, columns), (height, width) = sides, gradient.shape
-        return Sides(
-            rows.added(columns.times(gradient, 1), 0, noise * width),
-            columns.added(rows.times(gradient, 0), 1, noise * height),
-        )
+    Gradients change fastest early in a run, so samples and refreshes thin out with its age.
+    """
+    steps, countdown = count_if(usable, state.steps), state.countdown - usable.astype(jnp.int32)
+    stride = jnp.clip(steps // _AGE_PER_STRIDE, 1, _LONGEST_STRIDE)
+    period = jnp.clip(steps // _AGE_PER_PERIOD, _SHORTEST_PERIOD, _LONGEST_PERIOD)
+    samples = usable & (countdown % stride == 0)
+    pairs = usable & (state.steps % jnp.asarray(settings.update_frequency).astype(jnp.int32) == 0)
+    eps = algebra.setting(settings.eps, state.report.last_curvature)
 
-    def refresh(sides: list[Sides]) -> list[Sides]:
-        return list(
-            map(jax.vmap(lambda x: Sides(x.rows.refreshed(), x.columns.refreshed())), sides)
-        )
+    def sample(sides: list[Sides]) -> list[Sides]:
+        sides = list(map(jax.vmap(functools.partial(_added, eps)), sides, state.peaks, gradients))
+        return algebra.when(countdown == 0, lambda x: list(map(jax.vmap(_refreshed), x)), sides)
 
-    def learn(sides: list[Sides]) -> list[Sides]:
-        sides = list(map(jax.vmap(add), sides, state.peaks, gradients))
-        return algebra.when(countdown == 0, refresh, sides)
+    def learn(carry: tuple[list[Sides], _Scales]) -> tuple[list[Sides], _Scales]:
+        pair = functools.partial(_rescaled, here, state.steps > 0, settings.layout)
+        return algebra.when(samples, sample, carry[0]), algebra.when(pairs, pair, carry[1])
 
-    period = jnp.clip(state.steps // _AGE_PER_PERIOD, _SHORTEST_PERIOD, _LONGEST_PERIOD)
-    return state._replace(
-        sides=algebra.when(usable & (countdown % stride == 0), learn, state.sides),
-        countdown=jnp.where(countdown == 0, period, countdown),
+    start = state.sides, _Scales(state.anchor, state.log_scales, state.report)
+    sides, scales = algebra.when(algebra.in_any_lane(samples | pairs), learn, start)
+    countdown = jnp.where(countdown == 0, period, countdown)
+    return state._replace(sides=sides, steps=steps, countdown=countdown, **scales._asdict())
+
+
+def _added(eps: jax.Array, sides: Sides, peaks: Peaks, gradient: jax.Array) -> Sides:
+    gradient = peaks.lift(gradient)
+    # A spike weighs no more than another gradient, and one below eps is lost in white noise.
+    size = _size(gradient)
+    floor = algebra.setting(eps, size)
+    total = jnp.hypot(size, floor)
+    gradient, noise = algebra.scale(1 / total, gradient), (floor / total) ** 2
+    # Each side sees what the other has whitened, as in KL-Shampoo.
+    (rows, columns), (height, width) = sides, gradient.shape
+    return Sides(
+        rows.added(columns.times(gradient, 1), 0, noise * width),
+        columns.added(rows.times(gradient, 0), 1, noise * height),
     )
 
 
-def _learn_scales(
-    state: WhiteningState, here: Iterate, usable: jax.Array, settings: Settings
-) -> WhiteningState:
+def _refreshed(sides: Sides) -> Sides:
+    return Sides(sides.rows.refreshed(), sides.columns.refreshed())
+
+
+class _Scales(NamedTuple):
+    anchor: Iterate
+    log_scales: list[jax.Array]
+    report: PairReport
+
+
+def _rescaled(here: Iterate, offered: jax.Array, layout: Layout, scales: _Scales) -> _Scales:
     """A layer whose slope along its own s has flattened less than the others' steps further."""
+    anchor, log_scales, report = scales
+    s = to_stacks(algebra.difference(here.x, anchor.x), layout)
 
-    def learn(carry: tuple[Iterate, list[jax.Array], PairReport]) -> tuple:
-        anchor, log_scales, report = carry
-        s = to_stacks(algebra.difference(here.x, anchor.x), settings.layout)
+    def slopes(gradient: Tree) -> jax.Array:
+        pairs = zip(s, to_stacks(gradient, layout), strict=True)
+        sums = [jnp.sum((a * b.conj()).real, (1, 2)) for a, b in pairs]
+        return jnp.concatenate(sums, dtype=report.last_curvature.dtype)
 
-        def slopes(gradient: Tree) -> jax.Array:
-            pairs = zip(s, to_stacks(gradient, settings.layout), strict=True)
-            sums = [jnp.sum((a * b.conj()).real, (1, 2)) for a, b in pairs]
-            return jnp.concatenate(sums, dtype=report.last_curvature.dtype)
-
-        before, after = slopes(anchor.g), slopes(here.g)
-        remaining, offered = -after / (jnp.abs(after) + jnp.abs(before)), state.steps > 0
-        known = offered & jnp.isfinite(remaining)
-        change = GAIN * jnp.where(known, remaining - remaining.mean(where=known), 0)
-        parts = jnp.split(change, list(itertools.accumulate(map(len, log_scales)))[:-1])
-        log_scales = [jnp.clip(x, -WIDEST, WIDEST) for x in optax.tree.add(log_scales, parts)]
-        report = report.after(offered, known.any(), jnp.sum(after - before))
-        return algebra.cast_like(here, anchor), log_scales, report
-
-    due = usable & (state.steps % jnp.asarray(settings.update_frequency).astype(jnp.int32) == 0)
-    anchor, log_scales, report = algebra.when(
-        due, learn, (state.anchor, state.log_scales, state.report)
-    )
-    return state._replace(anchor=anchor, log_scales=log_scales, report=report)
+    before, after = slopes(anchor.g), slopes(here.g)
+    remaining = -after / (jnp.abs(after) + jnp.abs(before))
+    known = offered & jnp.isfinite(remaining)
+    change = GAIN * jnp.where(known, remaining - remaining.mean(where=known), 0)
+    parts = jnp.split(change, list(itertools.accumulate(map(len, log_scales)))[:-1])
+    log_scales = [jnp.clip(x, -WIDEST, WIDEST) for x in optax.tree.add(log_scales, parts)]
+    report = report.after(offered, known.any(), jnp.sum(after - before))
+    return _Scales(algebra.cast_like(here, anchor), log_scales, report)
 
 
 def _size(layer: jax.Array) -> jax.Array:

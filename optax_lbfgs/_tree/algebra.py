@@ -22,6 +22,8 @@ Carry = TypeVar("Carry")
 # product is slower for a few entries, and copies and loses accuracy on a large leaf.
 _MATRIX_PRODUCT_SIZES = range(9, 2**15)
 _SMALL = 2**12
+# Small leaves in one join. Like joins share a kernel, and a long one is slow to compile.
+_JOINED = 24
 # Up to so many entries, rare work is done at every step, and selected. Under `vmap`,
 # a branch would cost many times more than it saves.
 _TINY = 8
@@ -118,13 +120,20 @@ def dots(stack: Tree, vector: Tree, like: jax.Array) -> jax.Array:
     terms, small = [], collections.defaultdict(list)
     for rows, x in zip(jax.tree.leaves(stack), jax.tree.leaves(vector), strict=True):
         if is_small(x):
-            flat = rows.reshape(*like.shape, -1), x.reshape(-1)
-            small[rows.dtype, x.dtype].append(flat)
+            small[rows.dtype, x.dtype].append((rows, x))
         else:
             terms.append(_contract(rows, x))
     for group in small.values():
-        terms.append(_contract(*(jnp.concatenate(side, -1) for side in zip(*group, strict=True))))
+        for start in range(0, len(group), _JOINED):
+            terms.append(_contract_joined(*zip(*group[start : start + _JOINED], strict=True)))
     return _total(terms, jnp.zeros_like(like))
+
+
+@jax.jit
+def _contract_joined(stack: tuple[jax.Array, ...], vector: tuple[jax.Array, ...]) -> jax.Array:
+    kept = stack[0].shape[: stack[0].ndim - vector[0].ndim]
+    rows = jnp.concatenate([rows.reshape(*kept, -1) for rows in stack], -1)
+    return _contract(rows, jnp.concatenate([x.reshape(-1) for x in vector]))
 
 
 @jax.jit  # Leaves of one shape are traced once.
@@ -236,6 +245,11 @@ def when(
         lambda loop: (jnp.zeros_like(loop[0]), change(loop[1])),
         start,
     )[1]
+
+
+def branches_stall() -> bool:
+    """On an accelerator the host reads each branch's flag, which costs more than a few passes."""
+    return jax.default_backend() != "cpu"
 
 
 def replace_if(flag: jax.Array, old: Tree, new: Tree) -> Tree:
