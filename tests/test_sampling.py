@@ -12,8 +12,10 @@ from flax import serialization
 import optax_lbfgs
 from optax_lbfgs import Status, newton_cg, progressive_lbfgs, progressive_sgd, svrg_lbfgs
 from optax_lbfgs._methods.newton_cg import conjugate_gradients
-from optax_lbfgs._sampling.finite_sum import FiniteSum, Sample
+from optax_lbfgs._sampling.finite_sum import FiniteSum, Ring, Sample
+from optax_lbfgs._tree.shares import Shares
 from tests import logistic
+from tests.contract.test_sharding import make_mesh
 from tests.literal import others as literal
 from tests.logistic import DATA, SIZE, START
 
@@ -42,13 +44,17 @@ def ring(result):
     return literal.Ring(logistic, result.state.optimizer.order)
 
 
-@pytest.mark.parametrize("size", [1, 36, 37, 100, SIZE])
-def test_a_last_chunk_that_is_not_full_is_weighted_correctly(size):
-    order, x = jnp.arange(SIZE), jnp.asarray(START)
-    rows = (690 + np.arange(size)) % SIZE
+@pytest.mark.parametrize("size", [1, 36, 37, 100, 700])
+@pytest.mark.parametrize(
+    "shares", [Shares(), Shares(4, jax.NamedSharding(make_mesh(), jax.P("b")))]
+)
+def test_a_last_chunk_that_is_not_full_is_weighted_correctly(size, shares):
+    order, x = jnp.asarray(np.random.default_rng(0).permutation(700), jnp.int32), jnp.asarray(START)
+    rows = np.asarray(order)[(690 + np.arange(size)) % 700]
     spoiled = np.full_like(logistic.INPUTS, np.nan)
     spoiled[rows] = logistic.INPUTS[rows]
-    loss = FiniteSum(logistic.loss, (jnp.asarray(spoiled), jnp.asarray(logistic.SIGNS)), order, 37)
+    data = jnp.asarray(spoiled[:700]), jnp.asarray(logistic.SIGNS[:700])
+    loss = FiniteSum(logistic.loss, data, Ring.of(order, shares), 37, shares)
     sample = Sample(690, jnp.int32(size))
     batch = loss.evaluate(x, sample)
     np.testing.assert_allclose(batch.value, logistic.losses(START)[rows].mean())
@@ -65,7 +71,7 @@ def test_examples_that_share_a_gradient_still_give_its_variance(size):
     def fun(x, batch):
         return jnp.mean(batch @ x[0]) + jnp.sum(x[1])
 
-    loss = FiniteSum(fun, jnp.asarray(points), jnp.arange(400), 256)
+    loss = FiniteSum(fun, jnp.asarray(points), Ring.of(jnp.arange(400), Shares()), 256, Shares())
     sample = Sample(0, jnp.int32(size))
     variance = loss.gradient_variance(x, loss.evaluate(x, sample).gradient, sample)
     expected = points[:size].var(0, ddof=1).sum()

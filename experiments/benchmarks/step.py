@@ -11,6 +11,7 @@ import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from experiments.benchmarks.counts import counts_of
 from experiments.benchmarks.interfaces import Interface, Params, curvature_of
 from experiments.benchmarks.subjects import Subject
 from experiments.benchmarks.trees import Shapes
@@ -23,6 +24,8 @@ class Cost(NamedTuple):
     compile_seconds: float
     state_bytes: int
     temporary_bytes: int
+    branches: int
+    kernels: int
 
 
 def _draw(shapes: Shapes, seed: int, devices: int) -> Params:
@@ -104,6 +107,7 @@ def measure(
             compile_seconds=runner.compile_seconds,
             state_bytes=size(runner.carry) - size(noise),
             temporary_bytes=runner.step.memory_analysis().temp_size_in_bytes * devices,
+            **counts_of(runner.step.as_text())._asdict(),
         )
         for name, runner in runners.items()
     }

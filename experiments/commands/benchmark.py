@@ -60,9 +60,9 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"jax {jax.__version__}, optax {optax.__version__}, {jax.devices()[0].device_kind}")
         print(
             "| tree | weights | interface | optimizer | step, ms | speed-up | compile, s "
-            "| state, MB | temporary, MB |"
+            "| state, MB | temporary, MB | branches | kernels |"
         )
-        print("|---|--:|---|---|--:|--:|--:|--:|--:|")
+        print("|---|--:|---|---|" + "--:|" * 7)
     for tree, interface in itertools.product(
         arguments.tree or USUAL_TREES, arguments.interface or ["update"]
     ):
@@ -88,7 +88,8 @@ def run(arguments: argparse.Namespace) -> int:
             line = (
                 f"| {tree} | {weights:,} | {interface} | {name} | {cost.step_seconds * 1e3:.3f} "
                 f"| {f'{ratio:.2f}' if ratio else ''} | {cost.compile_seconds:.2f} "
-                f"| {cost.state_bytes / 1e6:.2f} | {cost.temporary_bytes / 1e6:.2f} |"
+                f"| {cost.state_bytes / 1e6:.2f} | {cost.temporary_bytes / 1e6:.2f} "
+                f"| {cost.branches} | {cost.kernels:,} |"
             )
             row |= {"speed_up": ratio} | cost._asdict()
             print(json.dumps(row) if arguments.json else line, flush=True)

@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
         for problem in problems:
             steps, batch_size = options.budget(arguments, problem)
             is_full = (steps, batch_size) == (problem.workload.steps, problem.workload.batch_size)
-            is_full &= problem.narrowing == 1 and not problem.data.is_subset
+            is_full &= problem.narrowing == 1
             scale = tables.Scale(
                 steps,
                 batch_size,
@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
                 arguments.update_frequency if table < "6.5" else None,
                 is_full and not arguments.unfolded,
                 arguments.seed,
-                not is_full,
+                problem.narrowing > 1,
             )
             if rows := tables.rows(table, problem.name, scale):
                 _reproduce(table, problem, scale, rows, arguments, devices)
@@ -93,7 +93,7 @@ def _reproduce(
         title,
         f"The median over seeds {seeds}. A star marks a best rate at its grid's edge.",
         "",
-        "| row | rate | grid | objective | range | relative | thesis | relative | ours over thesis |",
+        "| row | rate | grid | objective | range | relative | thesis | relative | over thesis |",
         "|---|" + "--:|" * 8,
     ]
     column = published.WORKLOADS.index(problem.name)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from experiments.optimizers import OPTIMIZERS
 from experiments.thesis import published
 from experiments.thesis.grids import rates_around
 from experiments.training.records import Plan
@@ -23,8 +24,8 @@ class Scale(NamedTuple):
         frequencies: The rows of Tables 6.1, 6.2 and 6.4 to run. None is all of them.
         folded: Whether Shampoo folds its leaves as the thesis's did.
         seed: Of every run.
-        is_reduced: Whether the budget, the data or the model is not the thesis's. Then Table 6.6
-            has a grid too, since appendix B's rates need not suit.
+        is_narrowed: Whether the network is. Appendix B's rates do not suit it, so each grid
+            starts at its optimizer's usual rate, and Table 6.6 has grids too.
     """
 
     steps: int
@@ -33,7 +34,7 @@ class Scale(NamedTuple):
     frequencies: Sequence[int] | None
     folded: bool
     seed: int
-    is_reduced: bool = False
+    is_narrowed: bool = False
 
     def departures(self, problem: Problem, plans: Sequence[Plan]) -> list[str]:
         """Each way in which these plans fall short of the thesis's."""
@@ -52,7 +53,7 @@ class Scale(NamedTuple):
         return notes
 
     def window(self, usual: int) -> int:
-        """Appendix B's update frequency, or the longest of Table 6.1 that the budget has room for."""
+        """Appendix B's update frequency, or the longest of Table 6.1 that the budget allows."""
         room = max(self.steps // _FEWEST_WINDOWS, _SHORTEST_WINDOW)
         return min(usual, max(length for length in published.OBJECTIVES["6.1"] if length <= room))
 
@@ -66,7 +67,9 @@ def rows(table: str, workload: str, scale: Scale) -> dict[Any, list[Plan]]:
             options["update_frequency"] = scale.window(options["update_frequency"])
         if name == "shampoo":
             options |= published.FOLDED if scale.folded else published.UNFOLDED.get(workload, {})
-        has_grid = table != "6.6" or scale.is_reduced
+        if scale.is_narrowed:
+            options["learning_rate"] = OPTIMIZERS[name].rate
+        has_grid = table != "6.6" or scale.is_narrowed
         rates = rates_around(options.pop("learning_rate"), scale.neighbours * has_grid)
         return Plan(name, rates, options, scale.steps, scale.batch_size, scale.seed)
 

@@ -39,7 +39,10 @@ class SampleStepper:
         self.problem = problem
         self._optimizer = optimizers.build(problem, plan, plan.rates[0], plan.steps)
         self._everywhere = everywhere(devices)
-        self.examples = jax.device_put(problem.data.training, self._everywhere)
+        self.examples = self._split = jax.device_put(problem.data.training, self._everywhere)
+        if problem.size % devices == 0:
+            rows = self._everywhere.update(spec=jax.P("batch"))
+            self._split = jax.device_put(self.examples, rows)
 
     def init(self, plan: Plan) -> Carry:
         """The carry before the first step. The steps are compiled when it returns."""
@@ -52,9 +55,9 @@ class SampleStepper:
             limits = {"max_steps": _MOST_STEPS, "max_passes": passes, "state": carry.state}
             return self._solve(carry.state.params, examples, **limits)
 
-        carry = jax.jit(start, out_shardings=self._everywhere)(self.examples)
+        carry = jax.jit(start, out_shardings=self._everywhere)(self._split)
         jitted = jax.jit(steps, out_shardings=self._everywhere)
-        self._advance = jitted.lower(carry, self.examples, np.float32(0)).compile()
+        self._advance = jitted.lower(carry, self._split, np.float32(0)).compile()
 
         def resume() -> None:
             jax.block_until_ready(self.advance(carry, np.float32(0)))
@@ -68,7 +71,7 @@ class SampleStepper:
 
     def advance(self, carry: Carry, inputs: np.float32) -> Carry:
         """Takes steps until those passes are spent, or the solve has ended."""
-        return self._advance(carry, self.examples, inputs)
+        return self._advance(carry, self._split, inputs)
 
     def progress(self, carry: Carry, plan: Plan, done: int) -> tuple[int, float]:
         """The steps taken and the passes over the data."""

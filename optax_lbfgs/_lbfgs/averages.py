@@ -109,7 +109,9 @@ class WindowMeans(NamedTuple):
         return point.first | state.is_full(self.update_frequency)
 
     def prepare(self, state: AverageState, point: Point) -> AverageState:
-        return state._replace(base=algebra.replace_if(point.first, state.base, self._averaged(point)))
+        return state._replace(
+            base=algebra.replace_if(point.first, state.base, self._averaged(point))
+        )
 
     def pair(self, state: AverageState, point: Point) -> tuple[Tree, Tree]:
         return state.change

@@ -15,7 +15,14 @@ from jax.typing import ArrayLike, DTypeLike
 from optax_lbfgs import _checks as checks
 from optax_lbfgs._guard import Skips, guarded
 from optax_lbfgs._lbfgs.history import History
-from optax_lbfgs._lbfgs.interfaces import InitialMatrix, Momentum, PairSource, Point, RareSource, Safeguard
+from optax_lbfgs._lbfgs.interfaces import (
+    InitialMatrix,
+    Momentum,
+    PairSource,
+    Point,
+    RareSource,
+    Safeguard,
+)
 from optax_lbfgs._lbfgs.memory import Memory, PairReport
 from optax_lbfgs._lbfgs.safeguards import ScaledTest
 from optax_lbfgs._tree import algebra, stacks

@@ -10,6 +10,7 @@ import optax
 from optax_lbfgs._tree import algebra
 from optax_lbfgs._tree.algebra import Tree
 from optax_lbfgs._tree.evaluation import Evaluation, evaluation_of
+from optax_lbfgs._tree.shares import Shares, undealt
 
 Loss: TypeAlias = Callable[[Tree, Tree], tuple[jax.Array, Tree]]
 
@@ -26,12 +27,7 @@ def count_examples(data: Tree) -> int:
     return lengths.pop()[0]
 
 
-def rows(data: Tree, start: Any, count: int) -> Tree:
-    """`count` examples from `start` on."""
-    return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, count), data)
-
-
-def in_chunks(loss: Loss, size: int, params: Tree, data: Tree) -> Evaluation:
+def in_chunks(loss: Loss, size: int, shares: Shares, params: Tree, data: Tree) -> Evaluation:
     """Evaluates `loss`, holding the activations of only `size` examples at a time.
 
     Extras with a row for each example are joined. Other floats are averaged, and integers summed.
@@ -39,6 +35,7 @@ def in_chunks(loss: Loss, size: int, params: Tree, data: Tree) -> Evaluation:
     length = count_examples(data)
     if size >= length:
         return evaluation_of(lambda x: loss(x, data), params)
+    size, length, rows = shares.part_of(size), shares.part_of(length), shares.rows
     extras, others = (
         jax.eval_shape(lambda n=n: loss(params, rows(data, 0, n))[1]) for n in (size, size - 1 or 2)
     )
@@ -49,7 +46,7 @@ def in_chunks(loss: Loss, size: int, params: Tree, data: Tree) -> Evaluation:
         here = evaluation_of(lambda x: loss(x, rows(data, start, count)), params)
         own = list(zip(jax.tree.leaves(here.extras), joins, strict=True))
         here = here._replace(extras=[x for x, is_joined in own if not is_joined])
-        return _weighted(here, count / length), [x for x, is_joined in own if is_joined]
+        return _weighted(here, count / length), shares.dealt([x for x, joined in own if joined])
 
     def add(total: Evaluation, start: jax.Array) -> tuple[Evaluation, list[Any]]:
         share, own = part(start, size)
@@ -60,10 +57,11 @@ def in_chunks(loss: Loss, size: int, params: Tree, data: Tree) -> Evaluation:
         total, last = part(whole * size, rest)
     else:
         total, last = optax.tree.zeros_like(jax.eval_shape(lambda: part(0, size)))
-        last = [x[:0] for x in last]
+        last = shares.placed([x[:, :0] for x in last])
     total, stacked = jax.lax.scan(add, total, jnp.arange(whole) * size)
     joined = (
-        jnp.concatenate([jax.lax.collapse(a, 0, 2), b]) for a, b in zip(stacked, last, strict=True)
+        undealt(jnp.concatenate([jax.lax.collapse(a.swapaxes(0, 1), 1, 3), b], 1))
+        for a, b in zip(stacked, last, strict=True)
     )
     summed = iter(total.extras)
     leaves = [next(joined if is_joined else summed) for is_joined in joins]
@@ -95,16 +93,22 @@ def _weighted(tree: Tree, share: float) -> Tree:
 
 
 def gap_from_mean(
-    loss: Loss, size: int, singly: bool, params: Tree, data: Tree
+    loss: Loss, size: int, shares: Shares, singly: bool, params: Tree, data: Tree
 ) -> tuple[jax.Array, jax.Array]:
-    """How far the loss on two pieces of the data is from the mean of its parts, and its size.
+    """How far the loss on some pieces of the data is from the mean of its parts, and its size.
 
-    The pieces are the two ends, since sorted data would hide the fault from a random split. The
-    parts are those pieces or, if `singly`, their examples.
+    The pieces are the two ends of each share, since sorted data would hide the fault from a random
+    split. The parts are those pieces or, if `singly`, their examples.
     """
-    length = count_examples(data)
-    count = max(min(size, length) // 2, 1)
-    both = jax.tree.map(lambda x: jnp.concatenate([x[:count], x[length - count :]]), data)
-    pieces = jax.tree.map(lambda x: x.reshape(-1, 1 if singly else count, *x.shape[1:]), both)
-    parts = jax.lax.map(lambda piece: loss(params, piece)[0], pieces)
-    return jnp.abs(loss(params, both)[0] - parts.mean()), jnp.abs(parts).mean()
+    length = shares.part_of(count_examples(data))
+    count = max(min(shares.part_of(size), length) // 2, 1)
+    ends = jax.tree.map(
+        lambda x: jnp.concatenate([x[:, :count], x[:, length - count :]], 1), shares.dealt(data)
+    )
+
+    def parts(own: Tree) -> jax.Array:
+        pieces = jax.tree.map(lambda x: x.reshape(-1, 1 if singly else count, *x.shape[1:]), own)
+        return jax.lax.map(lambda piece: loss(params, piece)[0], pieces)
+
+    values = shares.map(parts, ends)
+    return jnp.abs(loss(params, undealt(ends))[0] - values.mean()), jnp.abs(values).mean()

@@ -12,6 +12,7 @@ from jax.scipy.linalg import cho_solve
 
 from optax_lbfgs._minimize.jacobian import FEW_WEIGHTS, Jacobian
 from optax_lbfgs._tree.algebra import Tree, matmul
+from optax_lbfgs._tree.sharding import whole
 
 # Maps b and J^T b to x. A form needs only one of the two.
 Solve: TypeAlias = Callable[[jax.Array, jax.Array], jax.Array]
@@ -29,6 +30,10 @@ class Rows(NamedTuple):
     def at(cls, jacobian: Jacobian, x: jax.Array, batch: Tree) -> tuple["Rows", jax.Array]:
         """The form at `x`, and whether J came from single examples."""
         matrix, is_separable = jacobian.whole(x, batch)
+        if (shares := jacobian.shares).count > 1:
+            if cls is Rows:  # Only J^T J matters, which each device's triangle preserves.
+                matrix = shares.apart(lambda own: jnp.linalg.qr(own, mode="r"), matrix)
+            matrix = whole(matrix)
         return cls(matrix), is_separable
 
     def column_norms(self) -> jax.Array:
@@ -61,7 +66,7 @@ class WideGram(Rows):
     def solver(self, units: jax.Array, damping: jax.Array) -> Solve:
         scaled = self.matrix * units[None]
         factor = _cholesky(matmul(scaled, scaled.T), damping)
-        return lambda b, _: units * matmul(cho_solve((factor, True), b), scaled)
+        return lambda b, _: units * matmul(cho_solve((factor, True), whole(b)), scaled)
 
 
 class Gram(NamedTuple):

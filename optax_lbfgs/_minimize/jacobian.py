@@ -17,6 +17,7 @@ from optax_lbfgs._tree import algebra, flat
 from optax_lbfgs._tree.algebra import Tree, matmul
 from optax_lbfgs._tree.cost import cost_of
 from optax_lbfgs._tree.program import Program
+from optax_lbfgs._tree.shares import Shares, undealt
 
 # Maps flat parameters and a batch to real vectors.
 Residuals = Callable[[jax.Array, Tree], list[jax.Array]]
@@ -102,6 +103,7 @@ class Jacobian:
 
     residuals: Program
     groups: list[Group]
+    shares: Shares
     weights: int = _static()
     has_forward: bool = _static()
     most_entries: int = _static()
@@ -118,7 +120,7 @@ class Jacobian:
                 if length > 1 and (group := Group.of(function, x, batch, sizes, length)):
                     groups.append(group)
                     sizes = [0 if i in group.outputs else size for i, size in enumerate(sizes)]
-        return cls(program, groups, x.size, has_forward, most_entries)
+        return cls(program, groups, Shares.of(batch), x.size, has_forward, most_entries)
 
     @property
     def count(self) -> int:
@@ -130,7 +132,7 @@ class Jacobian:
 
         def joined(x: jax.Array) -> jax.Array:
             parts = self.residuals(x, batch)
-            return jnp.concatenate(parts if places is None else [parts[i] for i in places])
+            return self.shares.joined(parts if places is None else [parts[i] for i in places])
 
         return joined
 
@@ -144,9 +146,8 @@ class Jacobian:
         """Whether the rows can come from single examples."""
 
         def errors(rows: Rows, entries: Entries, at_once: int) -> tuple[None, jax.Array]:
-            return None, _sum_over(
-                lambda entry: rows(entry)[1], lambda x: x.sum(0), entries, at_once
-            )
+            each, shares = lambda entry: rows(entry)[1], self._shares_of(entries)
+            return None, _sum_over(each, lambda x: x.sum(0), entries, at_once, shares)
 
         return self._by_example(errors, x, batch)[1]
 
@@ -154,7 +155,9 @@ class Jacobian:
         """J, and whether its rows came from single examples."""
 
         def stacked(rows: Rows, entries: Entries, at_once: int) -> tuple[jax.Array, jax.Array]:
-            matrix, errors = jax.lax.map(rows, entries, batch_size=at_once)
+            shares = self._shares_of(entries)
+            own = functools.partial(jax.lax.map, rows, batch_size=at_once)
+            matrix, errors = undealt(shares.map(own, shares.dealt(entries)))
             return matrix, errors.sum(0)
 
         def general(_: Any = None) -> jax.Array:
@@ -167,14 +170,17 @@ class Jacobian:
         for group, rows in zip(self.groups, matrices, strict=True):
             for i, part in zip(group.outputs, group.single.shapes, strict=True):
                 parts[i], rows = rows[:, : part.size].reshape(-1, len(x)), rows[:, part.size :]
-        matrix = jnp.concatenate([parts[i] for i in sorted(parts)])
+        matrix = self.shares.joined([parts[i] for i in sorted(parts)])
         return algebra.when(~is_separable, general, matrix), is_separable
 
     def gram(self, x: jax.Array, batch: Tree) -> tuple[jax.Array, jax.Array]:
         """The upper triangle of J^T J, likewise. It never holds more of J than it may."""
 
         def summed(rows: Rows, entries: Entries, at_once: int) -> tuple[jax.Array, jax.Array]:
-            return _sum_over(rows, lambda x: (_upper_gram(x[0]), x[1].sum(0)), entries, at_once)
+            def total(x: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+                return _upper_gram(x[0]), x[1].sum(0)
+
+            return _sum_over(rows, total, entries, at_once, self._shares_of(entries))
 
         def general(_: Any = None) -> jax.Array:
             return self._gram(self.on(batch), x)
@@ -198,6 +204,9 @@ class Jacobian:
             found.append(value)
         return found, jnp.asarray(passed)
 
+    def _shares_of(self, entries: Entries) -> Shares:
+        return Shares() if len(entries[1]) % self.shares.count else self.shares
+
     def _ungrouped(self) -> list[int]:
         grouped = {i for group in self.groups for i in group.outputs}
         return [i for i in range(len(self.residuals.shapes)) if i not in grouped]
@@ -211,21 +220,23 @@ class Jacobian:
         if self.has_forward and len(x) <= max(count, FEW_WEIGHTS):
             return self._images(jax.linearize(function, x)[1], len(x), x).T
         pull = jax.vjp(function, x)[1]
-        return self._images(lambda v: pull(v)[0], count, x)
+        placed = self.shares.placed
+        return placed(self._images(lambda v: pull(placed(v))[0], count, x))
 
     def _gram(self, function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
         values, pull = jax.vjp(function, x)
         if len(values) * len(x) <= self.most_entries:
-            return _upper_gram(self._matrix(function, x))
+            return self.shares.map(_upper_gram, self.shares.dealt(self._matrix(function, x))).sum(0)
         if self.has_forward:
             push = jax.linearize(function, x)[1]
             return self._images(lambda v: pull(push(v))[0], len(x), x)
         places = jnp.arange(len(values))
         return _sum_over(
-            lambda i: pull((places == i).astype(x.dtype))[0],
+            lambda i: pull(self.shares.placed((places == i).astype(x.dtype)))[0],
             _upper_gram,
             places,
             self._products_at_once(),
+            Shares(),
         )
 
     def _images(self, linear: Callable[..., jax.Array], size: int, x: jax.Array) -> jax.Array:
@@ -246,23 +257,28 @@ def _directions(x: jax.Array) -> jax.Array:
     return algebra.random_like(jax.random.key(0), jnp.zeros((_DIRECTIONS, len(x)), x.dtype))
 
 
-def _sum_over(each: Callable[..., Tree], total: Any, entries: Tree, most: int) -> Tree:
+def _sum_over(
+    each: Callable[..., Tree], total: Any, entries: Tree, most: int, shares: Shares
+) -> Tree:
     """The sum, over chunks of the entries, of the `total` of what `each` makes of them."""
-    length = len(jax.tree.leaves(entries)[0])
+    length = shares.part_of(len(jax.tree.leaves(entries)[0]))
     chunks = -(-length // most)
     size = -(-length // chunks)
 
-    def part(start: jax.Array) -> Tree:
-        first = jnp.minimum(start, length - size)  # The last chunk overlaps the one before.
-        chunk = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, first, size), entries)
+    def own(entries: Tree) -> Tree:
+        def part(start: jax.Array) -> Tree:
+            first = jnp.minimum(start, length - size)  # The last chunk overlaps the one before.
 
-        def masked(entry: Tree, is_new: jax.Array) -> Tree:
-            return jax.tree.map(lambda x: jnp.where(is_new, x, 0), each(entry))
+            def masked(entry: Tree, is_new: jax.Array) -> Tree:
+                return jax.tree.map(lambda x: jnp.where(is_new, x, 0), each(entry))
 
-        return total(jax.vmap(masked)(chunk, first + jnp.arange(size) >= start))
+            chunk = Shares().rows(entries, first, size)
+            return total(jax.vmap(masked)(chunk, first + jnp.arange(size) >= start))
 
-    zeros = algebra.zeros(jax.eval_shape(part, 0))
-    return jax.lax.fori_loop(0, chunks, lambda k, x: optax.tree.add(x, part(k * size)), zeros)
+        zeros = algebra.zeros(jax.eval_shape(part, 0))
+        return jax.lax.fori_loop(0, chunks, lambda k, x: optax.tree.add(x, part(k * size)), zeros)
+
+    return jax.tree.map(lambda x: x.sum(0), shares.map(own, shares.dealt(entries)))
 
 
 def _upper_gram(rows: jax.Array) -> jax.Array:

@@ -119,7 +119,7 @@ def least_squares(
 
     def vectors(x: jax.Array, batch: Tree) -> list[jax.Array]:
         leaves = residuals(algebra.cast_like(flat.unravel(x, arrays), arrays), batch)[0]
-        return [flat.ravel(leaf).astype(x.dtype) for leaf in leaves]
+        return [flat.ravel_rows(leaf).astype(x.dtype) for leaf in leaves]
 
     with objectives.full_precision():
         arrays, join = options.split(fun, params)

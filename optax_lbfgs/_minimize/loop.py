@@ -29,6 +29,7 @@ from optax_lbfgs._tree.program import compiled, is_traced
 
 _LONGEST_HISTORY = 1_000_000
 _SEGMENT_SECONDS = 0.5
+_SHARED_TURNS = 20
 
 
 class Problem(NamedTuple):
@@ -152,12 +153,15 @@ def _repeat(segment: Callable[..., Any], carry: Any, show: Callable[[Any], None]
     """Calls `segment(carry, turns)` until it says that it has no more to do."""
     if is_traced(carry):
         return segment(carry, np.int32(MAX_COUNT))[0]
-    turns, more = 2, True
+    turns = 2
+    more: Any = True
     while more:
         began = time.perf_counter()
         carry, more = jax.block_until_ready(segment(carry, np.int32(turns)))
         ratio = _SEGMENT_SECONDS / (time.perf_counter() - began)
         turns = int(np.clip(turns * min(ratio, 30), 1, MAX_COUNT))
+        if not more.is_fully_addressable:  # Processes must agree, and their clocks do not.
+            turns = _SHARED_TURNS
         show(carry)
     return carry
 
@@ -165,7 +169,7 @@ def _repeat(segment: Callable[..., Any], carry: Any, show: Callable[[Any], None]
 def first_state(problem: Problem, params: Tree) -> SolveState:
     """The state before the first evaluation."""
     objective, solver, limits = problem
-    here = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), objective.evaluate.shapes)
+    here = algebra.zeros(objective.evaluate.shapes)
     here, zero = here._replace(gradient=algebra.zeros(params)), jnp.zeros((), jnp.int32)
     state = SolveState(
         params=params,
@@ -215,9 +219,6 @@ def _begin(problem: Problem, params: Tree, state: SolveState | None, capacity: i
 def _fitted(state: SolveState, fresh: SolveState) -> SolveState:
     """A stored state, with the extras and the types of this solve's."""
 
-    def blank(tree: Tree) -> Tree:
-        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), tree)
-
     def layout(state: SolveState) -> Any:
         return jax.tree.structure(state.optimizer), state.batch is None
 
@@ -226,7 +227,7 @@ def _fitted(state: SolveState, fresh: SolveState) -> SolveState:
             "state was made by another optimizer, or with sample in place of data. To change "
             "those, pass the last result's params and no state."
         )
-    state = state._replace(here=state.here._replace(extras=blank(fresh.here.extras)))
+    state = state._replace(here=state.here._replace(extras=algebra.zeros(fresh.here.extras)))
     if not (state.best and fresh.best) or _shapes(state.best) != _shapes(fresh.best):
         best = fresh.best and Candidate(state.params, state.here.loss * jnp.nan, state.here.extras)
         state = state._replace(best=best)

@@ -15,6 +15,7 @@ from optax_lbfgs._tree import algebra
 from optax_lbfgs._tree.algebra import Tree
 from optax_lbfgs._tree.evaluation import Evaluate, evaluation_of
 from optax_lbfgs._tree.program import Program
+from optax_lbfgs._tree.shares import Shares, one_example
 
 _NUDGE = 0.01
 
@@ -74,13 +75,14 @@ class Objective:
             return evaluation_of(lambda x: widened(x, batch), params)
 
         evaluate: Any = whole
+        shares = Shares.of(data)
         if chunk_size is not None:
-            evaluate = functools.partial(chunks.in_chunks, widened, chunk_size)
+            evaluate = functools.partial(chunks.in_chunks, widened, chunk_size, shares)
             if chunks.count_examples(batch) > (1 if singly else chunk_size):
-                check = functools.partial(chunks.gap_from_mean, widened, chunk_size, singly)
+                check = functools.partial(chunks.gap_from_mean, widened, chunk_size, shares, singly)
                 gap = Program.of(check, params, batch)
         if singly:
-            single = Program.of(lambda *x: widened(*x)[0], params, chunks.rows(batch, 0, 1))
+            single = Program.of(lambda *x: widened(*x)[0], params, one_example(batch))
         evaluate = Program.of(evaluate, params, batch)
         scorer = validate and Program.of(lambda x: jnp.asarray(validate(x)), params)
         epsilon = algebra.epsilon([*types, evaluate.shapes.loss])

@@ -9,15 +9,16 @@ import jax.numpy as jnp
 
 from optax_lbfgs._guard import Skips
 from optax_lbfgs._lbfgs.memory import Memory, PairReport
-from optax_lbfgs._minimize.chunks import count_examples, rows
+from optax_lbfgs._minimize.chunks import count_examples
 from optax_lbfgs._minimize.objective import Objective
 from optax_lbfgs._minimize.options import Options
 from optax_lbfgs._minimize.solver import Defaults, SolveState, Turn
 from optax_lbfgs._minimize.stopping import Limits
-from optax_lbfgs._sampling.finite_sum import FiniteSum
+from optax_lbfgs._sampling.finite_sum import FiniteSum, Ring
 from optax_lbfgs._sampling.interface import SamplingMethod
 from optax_lbfgs._tree import algebra
 from optax_lbfgs._tree.algebra import Tree
+from optax_lbfgs._tree.shares import Shares, one_example
 
 _MOST_SKIPS = 10
 
@@ -55,6 +56,7 @@ class SamplingSolver(Defaults):
 
     method: SamplingMethod
     chunk_size: int
+    shares: Shares
 
     usual_chunk_size = 256
 
@@ -85,25 +87,30 @@ class SamplingSolver(Defaults):
                 raise ValueError(
                     f"{name} would be ignored: this method's batch is never all the data."
                 )
-        return cls(method.traced(join, params, rows(objective.data, 0, 1)), int(chunk_size))
+        method = method.traced(join, params, one_example(objective.data))
+        return cls(method, int(chunk_size), Shares.of(objective.data))
 
-    def _loss(self, objective: Objective, order: jax.Array) -> FiniteSum:
+    def _loss(self, objective: Objective, ring: Ring) -> FiniteSum:
         assert objective.single is not None
+        return FiniteSum(objective.single, objective.data, ring, self.chunk_size, self.shares)
+
+    def idle(self, objective: Objective, state: SolveState) -> Ring:
+        order = state.optimizer.order
         if len(order) != (length := count_examples(objective.data)):
             raise ValueError(f"state was made for {len(order):,} examples, not {length:,}.")
-        return FiniteSum(objective.single, objective.data, order, self.chunk_size)
+        return Ring.of(order, self.shares)
 
     def init(self, objective: Objective, params: Tree, limits: Limits) -> SamplingState:
         order = jax.random.permutation(jax.random.key(limits.seed), count_examples(objective.data))
         order, zero = order.astype(jnp.int32), jnp.zeros((), jnp.int32)
-        method = self.method.start(self._loss(objective, order), params)
+        method = self.method.start(self._loss(objective, Ring.of(order, self.shares)), params)
         accessed, failed = jnp.zeros(2, jnp.int32), jnp.zeros((), bool)
         return SamplingState(method, order, zero, zero, accessed, failed, Skips.none())
 
     def step(
         self, objective: Objective, limits: Limits, state: SolveState, work: Any, refresh: jax.Array
     ) -> Turn:
-        loss = self._loss(objective, state.optimizer.order)
+        loss = self._loss(objective, work)
 
         def renew(method: Any) -> Any:
             return self.method.refreshed(loss, state.params, method)
@@ -112,7 +119,8 @@ class SamplingSolver(Defaults):
         state = state._replace(optimizer=state.optimizer._replace(method=method))
         never = jnp.zeros_like(refresh)
         idle = Turn(state, None, never, jnp.zeros_like(state.here.loss), never, never, never)
-        return algebra.when(~refresh, lambda turn: self._step(loss, turn.state), idle)
+        turn = algebra.when(~refresh, lambda turn: self._step(loss, turn.state), idle)
+        return turn._replace(work=work)
 
     def _step(self, loss: FiniteSum, state: SolveState) -> Turn:
         old = state.optimizer

@@ -10,6 +10,7 @@ import optax
 
 from optax_lbfgs._tree import algebra
 from optax_lbfgs._tree.algebra import Tree
+from optax_lbfgs._tree.shares import Shares
 
 _GRADIENTS_AT_ONCE = 32
 _WEIGHTS_PER_SHARER = 2**15  # One more example shares a gradient for every so many weights.
@@ -39,21 +40,51 @@ class Batch(NamedTuple):
         return Batch(Sample(self.sample.start, size), *algebra.blend(share, self[1:], other[1:]))
 
 
+class Ring(NamedTuple):
+    """The ring of examples, as each share of the data sees it.
+
+    Attributes:
+        rows: For each share, its own rows in the ring's order.
+        places: Where in the ring those are, or None for a lone share.
+    """
+
+    rows: jax.Array
+    places: jax.Array | None
+
+    @classmethod
+    def of(cls, order: jax.Array, shares: Shares) -> "Ring":
+        """From the order of all the examples."""
+        if shares.count == 1:
+            return cls(order[None], None)
+        places = jnp.argsort(order).astype(order.dtype).reshape(shares.count, -1)
+        return cls(jnp.argsort(places).astype(order.dtype), jnp.sort(places))
+
+    def before(self, place: jax.Array) -> jax.Array:
+        """How many examples of each share come before a place, which may be laps ahead."""
+        if self.places is None:
+            return place[None]
+        laps, rest = jnp.divmod(place, self.places.size)
+        found = jax.vmap(jnp.searchsorted, (0, None))(self.places, rest).astype(place.dtype)
+        return laps * self.places.shape[1] + found
+
+
 @dataclasses.dataclass(frozen=True)
 class FiniteSum:
     """The loss `fun(params, batch)` on `data`.
 
     A sample's size is an array, so that growing compiles nothing and takes no more memory.
     Each example goes through `fun` as a batch of one, under `vmap`, and has its own weight.
+    Each device evaluates those examples of a sample that it holds.
     """
 
     fun: Callable[[Tree, Tree], jax.Array]
     data: Tree
-    order: jax.Array
+    ring: Ring
     chunk_size: int
+    shares: Shares
 
     def __len__(self) -> int:
-        return len(self.order)
+        return self.ring.rows.size
 
     def value(self, params: Tree, sample: Sample) -> jax.Array:
         """The sample's mean loss."""
@@ -90,7 +121,7 @@ class FiniteSum:
         Each costs a pass over the weights, so in a large model a few examples share one. Their
         deviations are independent, so the square of their sum estimates the sum of their squares.
         """
-        length = min(self.chunk_size, sample.size if isinstance(sample.size, int) else len(self))
+        length = self._length(sample)
         count = min(length, _GRADIENTS_AT_ONCE)
         group = max(1, min(length // count, optax.tree.size(params) // _WEIGHTS_PER_SHARER))
 
@@ -104,8 +135,8 @@ class FiniteSum:
             dealt = jax.tree.map(lambda x: x.reshape(group, count, *x.shape[1:]), (chunk, present))
             return weights[0] * jnp.sum(jax.vmap(square, 1)(*dealt))
 
-        few = dataclasses.replace(self, chunk_size=group * count)
-        sharing = jnp.clip((sample.size + count - 1) // count, 1, group)
+        few = dataclasses.replace(self, chunk_size=group * count * self.shares.count)
+        sharing = jnp.clip(-(-sample.size // (count * self.shares.count)), 1, group)
         return _unbiased(few._mean(squares, sample, params), sample, sharing)
 
     def _single(self, params: Tree, example: Tree) -> jax.Array:
@@ -117,24 +148,38 @@ class FiniteSum:
     def _weighted(self, params: Tree, chunk: Tree, weights: jax.Array) -> jax.Array:
         return jnp.sum(weights * self._losses(params, chunk).astype(weights.dtype))
 
+    def _length(self, sample: Sample) -> int:
+        """Of a share's chunk."""
+        most = sample.size if isinstance(sample.size, int) else len(self)
+        return self.shares.part_of(min(self.chunk_size, most))
+
     def _mean(self, term: Callable[[Tree, jax.Array], Tree], sample: Sample, like: Tree) -> Tree:
         """Sums `term(chunk, weights)`. An example weighs 1 / size, and padding nothing."""
-        length = min(self.chunk_size, sample.size if isinstance(sample.size, int) else len(self))
-        start, size = jnp.int32(sample.start), jnp.int32(sample.size)
+        length, start, size = self._length(sample), jnp.int32(sample.start), jnp.int32(sample.size)
         weight = 1 / jnp.maximum(size, 1).astype(algebra.scalar_dtype(like))
+        firsts = self.ring.before(start)
+        counts = self.ring.before(start + size) - firsts
 
         def part(index: jax.Array) -> Tree:
             places = index * length + jnp.arange(length, dtype=jnp.int32)
-            # Padding repeats an example of the sample, so that no other's NaN can get in.
-            rows = self.order[(start + jnp.minimum(places, size - 1)) % len(self)]
-            chunk = jax.tree.map(lambda x: x[rows], self.data)
-            return jax.tree.map(algebra.widen, term(chunk, jnp.where(places < size, weight, 0)))
 
-        zero = optax.tree.zeros_like(jax.eval_shape(part, start))
-        chunks = (size + length - 1) // length
-        return jax.lax.fori_loop(
+            def own(data: Tree, order: jax.Array, first: jax.Array, count: jax.Array) -> Tree:
+                # Padding repeats an example of the sample, so that no other's NaN can get in.
+                rows = order[(first + jnp.minimum(places, count - 1)) % len(order)]
+                chunk = jax.tree.map(lambda x: x[rows], data)
+                terms = term(chunk, jnp.where(places < count, weight, 0))
+                return jax.tree.map(lambda x: jnp.where(count > 0, algebra.widen(x), 0), terms)
+
+            return self.shares.map(
+                own, self.shares.dealt(self.data), self.ring.rows, firsts, counts
+            )
+
+        zero = self.shares.placed(optax.tree.zeros_like(jax.eval_shape(part, start)))
+        chunks = (counts.max() + length - 1) // length
+        sums = jax.lax.fori_loop(
             jnp.int32(0), chunks, lambda i, s: optax.tree.add(s, part(i)), zero
         )
+        return jax.tree.map(lambda x: x.sum(0), sums)
 
 
 def _unbiased(mean_square: jax.Array, sample: Sample, sharing: Any = 1) -> jax.Array:

@@ -24,6 +24,12 @@ def ravel(tree: Tree) -> jax.Array:
     return jnp.concatenate([row.view(row.real.dtype).astype(dtype) for row in rows])
 
 
+def ravel_rows(leaf: jax.Array) -> jax.Array:
+    """`ravel` of one array, which stays split if only its first axis is."""
+    row = (whole if any(jax.typeof(leaf).sharding.spec[1:]) else algebra.widen)(leaf).ravel()
+    return row.view(row.real.dtype)
+
+
 def unravel(vector: jax.Array, like: Tree) -> Tree:
     """The inverse of `ravel`, in float32 or wider."""
     leaves, structure = jax.tree.flatten(jax.tree.map(algebra.widen, like))

@@ -30,6 +30,26 @@ def train_on(mesh):
     return ends
 
 
+def fit_on(mesh):
+    """The ends of solves outside `jit`, with the examples split."""
+    inputs = START.reshape(32, 4)
+    data = jax.device_put((inputs, inputs.sum(1)), NamedSharding(mesh, P("devices")))
+
+    def errors(w, data):
+        return data[0] @ w - data[1]
+
+    def loss(w, data):
+        return jnp.mean(errors(w, data) ** 2)
+
+    method, options = (
+        optax_lbfgs.progressive_sgd(0.2, batch_size=4),
+        {"max_steps": 60, "data": data},
+    )
+    sampled = optax_lbfgs.minimize(loss, np.zeros(4), optimizer=method, **options)
+    squares = optax_lbfgs.least_squares(errors, np.zeros(4), **options | {"max_steps": 2})
+    return {"sampled": sampled.params.tolist(), "squares": squares.params.tolist()}
+
+
 def mesh_of(devices):
     return jax.make_mesh((len(devices),), ("devices",), (AxisType.Auto,), devices=devices)
 
@@ -40,12 +60,16 @@ def test_two_processes_match_one_device():
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     with ThreadPoolExecutor(2) as pool:
         outputs = list(pool.map(lambda rank: python("-m", __name__, address, rank), range(2)))
-    expected = train_on(mesh_of(jax.devices()[:1]))
+    mesh = mesh_of(jax.devices()[:1])
+    expected, fitted = train_on(mesh), fit_on(mesh)
     for output in outputs:
         ends = json.loads(output.splitlines()[-1])
         for name, end in expected.items():
             np.testing.assert_allclose(ends[name], end, atol=1e-4)
             assert np.linalg.norm(end) < 0.2 * np.linalg.norm(START)
+        for name, end in fitted.items():
+            np.testing.assert_allclose(ends[name], end, atol=1e-5)
+            np.testing.assert_allclose(end, 1, atol=0.01)
 
 
 if __name__ == "__main__":
@@ -60,4 +84,4 @@ if __name__ == "__main__":
         initialization_timeout=120,
     )
     assert jax.device_count() == 4
-    print(json.dumps(train_on(mesh_of(jax.devices()))))
+    print(json.dumps(train_on(mesh := mesh_of(jax.devices())) | fit_on(mesh)))
