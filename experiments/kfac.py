@@ -38,12 +38,12 @@ def _mended_package() -> Any:
         """In jax 0.11 every jaxpr is closed, and the constructor has other keywords."""
         return core.ClosedJaxpr(jaxpr, consts)
 
-    tag_graph_matcher.eval_jaxpr_eqn = _evaluate
+    matcher, in_tracer = vars(tag_graph_matcher), vars(tracer)
+    matcher["eval_jaxpr_eqn"] = _evaluate
     if core.ClosedJaxpr is core.Jaxpr:
-        tag_graph_matcher.ClosedJaxpr = closed
-        tag_graph_matcher.to_closed_jaxpr = lambda jaxpr: jaxpr
+        matcher.update(ClosedJaxpr=closed, to_closed_jaxpr=lambda jaxpr: jaxpr)
         names = vars(core) | {"ClosedJaxpr": closed}
-        tracer.jex = types.SimpleNamespace(core=types.SimpleNamespace(**names))
+        in_tracer["jex"] = types.SimpleNamespace(core=types.SimpleNamespace(**names))
         parallel.in_pmap = lambda axis_name: False  # No run here is under `pmap`.
     return kfac_jax
 

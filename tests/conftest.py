@@ -6,6 +6,8 @@ import hypothesis
 import jax
 import pytest
 
+from optax_lbfgs._tree import kernel
+
 # Compiling takes most of the time, and machine code need not be fast here.
 _FLAGS = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 if jax.__version_info__ < (0, 11):  # The older emitters compile three times faster.
@@ -14,6 +16,9 @@ os.environ.setdefault("XLA_FLAGS", _FLAGS)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share a GPU.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin, and starve a worker.
 jax.config.update("jax_num_cpu_devices", 8)
+
+# Users have one CPU device, and so get whole kernels. Here a trace shows each mesh.
+kernel.is_available = lambda: jax.default_backend() == "cpu"
 
 gc.set_threshold(100_000)
 _TESTS_RUN = itertools.count(1)

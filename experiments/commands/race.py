@@ -15,11 +15,13 @@ from experiments.errors import UserError
 from experiments.fits import race
 from experiments.fits.contestants import CONTESTANTS, MARKS
 from experiments.fits.plot import plot_race
-from experiments.fits.workloads import FITS
+from experiments.fits.workloads import FITS, OTHER_FITS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--workload", action="append", choices=FITS, help="default: all")
+    parser.add_argument(
+        "--workload", action="append", choices=FITS | OTHER_FITS, help="default: all networks"
+    )
     parser.add_argument(
         "--optimizer",
         action="append",
@@ -47,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
     results = {}
     for workload in workloads:
         with jax.enable_x64(not arguments.float32):
-            fit = FITS[workload](*filter(None, [arguments.width]))
+            fit = (FITS | OTHER_FITS)[workload](*filter(None, [arguments.width]))
             fit = fit._replace(points=arguments.points or fit.points)
             weights = optax.tree.size(fit.init(jax.random.key(0)))
             try:

@@ -199,6 +199,24 @@ def autoencoder(width: int = 32) -> Fit:
     return _digits_fit((width, 8, width, 64), squares, decay=0.0)
 
 
+def denoising(width: int = 128) -> Fit:
+    """A square image under a smoothed total variation: a matrix that is no layer."""
+    x, y = np.meshgrid(*2 * [np.linspace(-1, 1, width)])
+    clean = (x**2 + y**2 < 0.5) + 0.5 * (x + y > 0.3)
+
+    def loss(image: jax.Array, noisy: jax.Array) -> jax.Array:
+        edges = jnp.diff(image, axis=0)[:, 1:] ** 2 + jnp.diff(image, axis=1)[1:] ** 2
+        return jnp.mean((image - noisy) ** 2) + 0.3 * jnp.mean(jnp.sqrt(edges + 1e-6))
+
+    return Fit(
+        init=lambda key: jnp.zeros(clean.shape),
+        draw=lambda key, count: clean + 0.2 * jax.random.normal(key, clean.shape),
+        loss=loss,
+        error=lambda image: jnp.sqrt(jnp.mean((image - clean) ** 2)),
+        points=clean.size,
+    )
+
+
 FITS: dict[str, Callable[..., Fit]] = {
     "burgers": burgers,
     "allen-cahn": allen_cahn,
@@ -207,3 +225,4 @@ FITS: dict[str, Callable[..., Fit]] = {
     "logistic": logistic,
     "autoencoder": autoencoder,
 }
+OTHER_FITS: dict[str, Callable[..., Fit]] = {"denoising": denoising}  # Only raced if named.

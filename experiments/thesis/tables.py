@@ -62,7 +62,7 @@ def rows(table: str, workload: str, scale: Scale) -> dict[Any, list[Plan]]:
     """The plans of each row."""
 
     def plan(name: str, **changes: Any) -> Plan:
-        options = (published.SETTINGS[workload] | _UNPUBLISHED)[name] | changes
+        options: dict[str, Any] = (published.SETTINGS[workload] | _UNPUBLISHED)[name] | changes
         if "update_frequency" in options.keys() - changes.keys():
             options["update_frequency"] = scale.window(options["update_frequency"])
         if name == "shampoo":

@@ -4,6 +4,7 @@ For a matrix M the factors are M M^H and M^H M, and their bases U and V rotate i
 In a tensor of any order the last axis is treated as the columns are, and the rest as the rows.
 """
 
+import collections
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -76,6 +77,18 @@ def rebase(factors: Axes, basis_of: Callable[[Factor], jax.Array]) -> Axes:
 def eigenvectors(factor: Factor) -> jax.Array:
     """Those of the Gram matrix, from the smallest eigenvalue up."""
     return lapack.eigh(factor.gram)[1]
+
+
+def in_eigenbases(tensors: Sequence[Axes]) -> list[Axes]:
+    """Rebases all their factors on their eigenvectors. Those of one size share one `eigh`."""
+    alike = collections.defaultdict(list)
+    for factor in (factor for axes in tensors for factor in axes if factor):
+        alike[factor.gram.shape, factor.gram.dtype].append(factor)
+    bases: dict[int, jax.Array] = {}
+    for group in alike.values():
+        vectors = jax.vmap(lapack.eigh)(jnp.stack([factor.gram for factor in group]))[1]
+        bases |= dict(zip(map(id, group), jnp.unstack(vectors), strict=True))
+    return [rebase(axes, lambda factor: bases[id(factor)]) for axes in tensors]
 
 
 def carry_variance(old: Axes, new: Axes, variance: jax.Array) -> jax.Array:

@@ -44,9 +44,8 @@ class Block(NamedTuple):
         both = zip(factors, self.factors, strict=True)
         return self._replace(factors=Factors(*(new or old for new, old in both)))
 
-    def refreshed(self, old: Factors) -> "Block":
-        """With new eigenvectors for these factors, and the squares carried over."""
-        new = kronecker.rebase(old, kronecker.eigenvectors)
+    def refreshed(self, old: kronecker.Axes, new: kronecker.Axes) -> "Block":
+        """With these factors in new bases, and the squares carried over."""
         squares = (kronecker.carry_variance(old, new, x) for x in (self.s_squares, self.y_squares))
         return Block(self.renewed(new).factors, *squares)
 
@@ -168,7 +167,8 @@ class FittedMatrix(NamedTuple):
             return [b.renewed(kronecker.accumulate(pick(b), matrix, DECAY)) for b, matrix in pairs]
 
         def refresh(pick: Pick, blocks: list[Block]) -> list[Block]:
-            return [block.refreshed(pick(block)) for block in blocks]
+            old = list(map(pick, blocks))
+            return list(map(Block.refreshed, blocks, old, kronecker.in_eigenbases(old)))
 
         blocks = axes.run(accumulate, state.blocks)
         # Not at the first pair: most eigenvectors of so thin a Gram matrix are rounding noise.

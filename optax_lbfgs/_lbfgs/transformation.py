@@ -188,8 +188,9 @@ def _step(
 
     def learn(memory: Memory, source: Any) -> tuple[Memory, Any]:
         def offer(carry: tuple[Memory, jax.Array]) -> tuple[Memory, jax.Array]:
+            s, y = method.source.pair(source, point)
             rules = method.safeguard, method.matrix, method.source.same_loss
-            return carry[0].offer(*method.source.pair(source, point), *rules), ~carry[1]
+            return carry[0].offer(s, y, *rules), ~carry[1]
 
         # `taken` equals `ready`. Passing through the loop makes XLA finish reading the source's
         # buffers before `advance` overwrites them, where it would otherwise copy them.

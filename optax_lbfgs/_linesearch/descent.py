@@ -21,6 +21,7 @@ from optax_lbfgs._tree import algebra
 from optax_lbfgs._tree.algebra import Tree
 from optax_lbfgs._tree.cost import cost_of
 from optax_lbfgs._tree.evaluation import Evaluate, Evaluation
+from optax_lbfgs._tree.kernel import fused
 from optax_lbfgs._tree.program import Program
 
 # A step searches along H g. If that fails it clears H and tries H0 g, and then x² g, which
@@ -209,6 +210,7 @@ class Searcher(NamedTuple):
         params, here, state, search = descent
         gradient = box.project(here.gradient, params)
 
+        @fused
         def begin(carry: tuple[LineSearchState, Search]) -> tuple[LineSearchState, Search]:
             own = gradient if vector is None else box.project(vector, params)
             own = jax.tree.map(lambda x: jnp.where(jnp.isfinite(here.loss), x, jnp.nan), own)
@@ -260,7 +262,7 @@ class Searcher(NamedTuple):
             predicted = algebra.dot(gradient, algebra.difference(point, params), here.loss)
         trial = Trial(bracket.length, there.loss, slope)
         moved = ~algebra.equal(point, params)
-        bracket, accepted, failed = self.linesearch.judge(bracket, trial, predicted, moved)
+        bracket, accepted, failed = fused(self.linesearch.judge)(bracket, trial, predicted, moved)
         accepted &= ~refresh
 
         if self.uses_values and not is_network(params):

@@ -15,6 +15,7 @@ from optax_lbfgs._tree import algebra
 from optax_lbfgs._tree.algebra import Tree
 from optax_lbfgs._tree.call import Call, trainable
 from optax_lbfgs._tree.evaluation import Evaluation, evaluation_of
+from optax_lbfgs._tree.kernel import fused
 from optax_lbfgs._tree.program import Program, compiled, traced_schedule
 from optax_lbfgs._tree.sharding import refuse_split_leaves
 
@@ -120,6 +121,7 @@ class _Turn(NamedTuple):
 
 
 @compiled
+@fused
 def _step(
     searcher: Searcher,
     evaluate: Program,

@@ -25,6 +25,7 @@ from optax_lbfgs._minimize.stopping import Limits, Stopping
 from optax_lbfgs._minimize.watcher import Watcher
 from optax_lbfgs._tree import algebra
 from optax_lbfgs._tree.algebra import Tree
+from optax_lbfgs._tree.kernel import fused
 from optax_lbfgs._tree.program import compiled, is_traced
 
 _LONGEST_HISTORY = 1_000_000
@@ -145,8 +146,9 @@ def _when(flag: Any, change: Callable[[Run], Run], run: Run) -> Run:
 @compiled
 def _recorded(history: jax.Array, is_refreshed: jax.Array, steps: jax.Array, run: Run) -> jax.Array:
     is_news = is_refreshed | (run.state.steps > steps)
-    place = jnp.where(is_news, run.state.steps - run.began, len(history))
-    return history.at[place].set(run.state.here.loss, mode="drop")
+    place = run.state.steps - run.began
+    loss = jnp.where(is_news & (place < len(history)), run.state.here.loss, history[place])
+    return jax.lax.dynamic_update_index_in_dim(history, loss, place, 0)
 
 
 def _repeat(segment: Callable[..., Any], carry: Any, show: Callable[[Any], None] = id) -> Any:  # type: ignore[assignment]
@@ -189,6 +191,7 @@ def first_state(problem: Problem, params: Tree) -> SolveState:
 
 
 @compiled
+@fused
 def _begin(problem: Problem, params: Tree, state: SolveState | None, capacity: int) -> Run:
     objective, solver, _ = problem
     params = objective.box.clip(params)
@@ -261,6 +264,7 @@ def _has_passes(problem: Problem, state: SolveState) -> jax.Array:
 
 
 @compiled
+@fused
 def _steps(problem: Problem, run: Run, turns: jax.Array) -> tuple[Run, jax.Array]:
     def is_active(run: Run) -> jax.Array:
         return run.task == Task.STEP.value
@@ -334,6 +338,7 @@ def _first_probe(problem: Problem, run: Run) -> Probe:
 
 
 @compiled
+@fused
 def _probe(problem: Problem, run: Run, probe: Probe, turns: jax.Array) -> tuple[Probe, jax.Array]:
     def is_active(probe: Probe) -> jax.Array:
         spent = run.state._replace(evaluations=run.state.evaluations + probe.evaluations)
@@ -366,6 +371,7 @@ def _checked(problem: Problem, run: Run) -> Run:
 
 
 @compiled
+@fused
 def _judged(problem: Problem, run: Run, probe: Probe) -> Run:
     """Acts on the probe's verdict. It has none if the budget ran out first."""
     state = run.state._replace(evaluations=run.state.evaluations + probe.evaluations)
@@ -400,6 +406,7 @@ def _success(is_minimum: jax.Array, is_flat: jax.Array) -> jax.Array:
 
 
 @compiled
+@fused
 def _finish(problem: Problem, run: Run, length: int) -> Result:
     (objective, solver, _), state = problem, run.state
     params, value, aux = state.candidate(objective)
