@@ -15,9 +15,13 @@ from experiments.minibatch.trials import Trials
 from experiments.optimizers import OPTIMIZERS
 from experiments.workloads import Problem
 
+_EVERY = COURSES | protocol.LARGE_COURSES
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--workload", action="append", choices=COURSES, help="default: all")
+    parser.add_argument(
+        "--workload", action="append", choices=_EVERY, help="default: all but the large"
+    )
     parser.add_argument(
         "--optimizer",
         action="append",
@@ -46,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     ratios: dict[str, list[float]] = {name: [] for name in names}
     studies = []
     for problem in problems:
-        for batch_size, steps in COURSES[problem.name].items():
+        for batch_size, steps in _EVERY[problem.name].items():
             course = _Course(
                 problem, min(batch_size, problem.size), arguments.steps or steps, arguments
             )

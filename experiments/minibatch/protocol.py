@@ -20,6 +20,7 @@ COURSES = {
     "mlp-tumours": {64: 4000},
     "embedding-words": {128: 4000},
 }
+LARGE_COURSES = {"large-transformer-text": {32: 400}}  # Only raced if named.
 BASELINE, OURS = "adamw", "whitened_lbfgs"
 VARIANTS = (OURS, "no-pairs", "history")
 CONTESTANTS: dict[str, tuple[str, dict[str, Any]]] = {

@@ -64,6 +64,7 @@ def test_a_diverged_run_says_so(command):
         ("train lin-digits --optimizer adam --set b1=high", "b1"),
         ("train lin-digits --batch-size 5000", "--batch-size"),
         ("train lin-digits --devices 99", "--devices"),
+        ("train lin-digits --narrow 4", "VGG11"),
         ("train lin-mnist", "--data-dir"),
         ("train lin-mnist --data-dir nowhere", "train-images-idx3-ubyte"),
         ("benchmark --tree oak", "resnet18"),

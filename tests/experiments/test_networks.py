@@ -11,6 +11,7 @@ import pytest
 from flax import linen as nn
 
 from experiments import workloads
+from experiments.data.dataset import Dataset
 from experiments.models.torch_style import batch_norm, convolution, dense
 from experiments.workloads import Problem
 from optax_lbfgs.parts import CautiousTest
@@ -33,6 +34,14 @@ def test_the_size_is_the_thesis_s(tmp_path, name, weights):
     params, statistics = jax.eval_shape(Problem(name, pictures).init, jax.random.key(0))
     assert optax.tree.size(params) == weights
     assert optax.tree.size(statistics) > 0
+    narrow = jax.eval_shape(Problem(name, pictures, narrowing=8).init, jax.random.key(0))[0]
+    assert optax.tree.size(narrow) == pytest.approx(weights / 64, rel=0.05)
+
+
+def test_fewer_examples_are_shared_evenly_among_the_classes():
+    labels = np.array([2, 2, 2, 2, 0, 1, 1, 1, 0, 0])
+    fewer = Dataset((np.arange(10), labels), None, 3).at_most(6)
+    assert (list(fewer.training[0]), fewer.is_subset) == ([0, 1, 4, 5, 6, 8], True)
 
 
 def test_augmentation_crops_a_padded_picture_and_flips_it():

@@ -14,6 +14,8 @@ import pytest
 
 from experiments.thesis import grids, published, tables
 from experiments.training import batches
+from experiments.training.records import Curve, Plan
+from experiments.training.search import Trial
 from tests.experiments.test_data import write_mnist
 from tests.support import ROOT
 
@@ -145,6 +147,26 @@ def test_reproduce_prints_every_table_and_labels_its_scale(command, tmp_path):
     assert out.count("Shampoo unfolded") == 2
     assert "| 0.553 | +157.21% |" in out
     assert len(list(tmp_path.glob("runs/table-6.?-lin-mnist-1.png"))) == 6
+
+
+def test_a_grid_grows_until_its_best_median_is_inside(monkeypatch):
+    def search(problem, plans, root, devices):
+        """Lowest at a rate of 0.01, though seed 0 diverges there and seed 1 is lucky at 2.5."""
+        for plan, rate in ((plan, rate) for plan in plans for rate in plan.rates):
+            odd = {(0, 0.01): None, (1, 2.5): 0.0}
+            loss = odd.get((plan.seed, rate), 1 + np.log10(100 * rate) ** 2)
+            yield Trial(plan, rate, False, Curve(objectives=[loss]))
+
+    monkeypatch.setattr(grids.search, "search", search)
+    best = grids.best(None, [Plan("sgdm", [0.1, 0.25, 2.5], {}, 1, 1)], 3, None, 1)
+    assert (best.rate, best.rates[0], best.on_edge, best.median.final) == (0.01, 0.005, False, 1)
+
+
+def test_a_narrowed_table_gives_all_one_grid_size_and_twenty_windows():
+    scale = tables.Scale(2500, 25, 1, None, folded=False, seed=0, is_narrowed=True)
+    plans = [plan for (plan,) in tables.rows("6.6", "vgg11-cifar10", scale).values()]
+    assert [len(plan.rates) for plan in plans] == [3] * 5
+    assert plans[-1].options["update_frequency"] == 100
 
 
 @pytest.mark.parametrize("workload", published.WORKLOADS)
