@@ -1,5 +1,6 @@
 """Run folders, the grid, and the thesis's tables."""
 
+import itertools
 import json
 import os
 import shutil
@@ -152,8 +153,8 @@ def test_reproduce_prints_every_table_and_labels_its_scale(command, tmp_path):
 def test_a_grid_grows_until_its_best_median_is_inside(monkeypatch):
     def search(problem, plans, root, devices):
         """Lowest at a rate of 0.01, though seed 0 diverges there and seed 1 is lucky at 2.5."""
-        for plan, rate in ((plan, rate) for plan in plans for rate in plan.rates):
-            odd = {(0, 0.01): None, (1, 2.5): 0.0}
+        odd = {(0, 0.01): None, (1, 2.5): 0.0}
+        for plan, rate in itertools.product(plans, plans[0].rates):
             loss = odd.get((plan.seed, rate), 1 + np.log10(100 * rate) ** 2)
             yield Trial(plan, rate, False, Curve(objectives=[loss]))
 
