@@ -7,7 +7,18 @@ import optax
 import pytest
 
 import optax_lbfgs
-from tests.contract.table import STEPS, assert_learned, assert_trained, bowl, start, step, train
+from tests.contract.table import (
+    RELATIVES,
+    STEPS,
+    assert_learned,
+    assert_trained,
+    bowl,
+    start,
+    step,
+    train,
+)
+
+pytestmark = pytest.mark.thorough(*RELATIVES)
 
 LINKS = {
     "clip": lambda: optax.clip_by_global_norm(8.0),

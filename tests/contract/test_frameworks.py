@@ -9,8 +9,10 @@ from flax import linen as nn
 from flax import nnx
 from jax.sharding import PartitionSpec as P
 
-from tests.contract.table import assert_learned, train
+from tests.contract.table import RELATIVES, assert_learned, train
 from tests.contract.test_sharding import make_mesh
+
+pytestmark = pytest.mark.thorough(*RELATIVES)
 
 INPUTS = jnp.sin(jnp.arange(64.0 * 8).reshape(64, 8) ** 2)
 TARGETS = jnp.tile(INPUTS, 2)

@@ -12,9 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import optax_lbfgs
-from tests.contract.table import STEPS, assert_trained, bowl, scan, start, step, train
+from tests.contract.table import RELATIVES, STEPS, assert_trained, bowl, scan, start, step, train
 from tests.literal import thesis as literal
 from tests.support import all_finite, flat
+
+pytestmark = pytest.mark.thorough(*RELATIVES)
 
 DTYPES = ["float64", "float32", "bfloat16", "float16", "complex64", "complex128"]
 

@@ -13,8 +13,10 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optax_lbfgs
-from tests.contract.table import assert_learned, scan, start, step, train
+from tests.contract.table import RELATIVES, assert_learned, scan, start, step, train
 from tests.support import random_tree
+
+pytestmark = pytest.mark.thorough(*RELATIVES)
 
 # A leaf for each form of product, split along first, last and both axes, and a replicated one.
 SHAPES = {"bias": (16,), "medium": (48, 32), "large": (128, 256), "long": (2**15,), "gain": ()}

@@ -24,6 +24,7 @@ def test_default_settings_train_the_digits(command, tmp_path, name):
     assert (tmp_path / "runs" / "lin-digits-1.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.thorough("bfgs", "nonlinear_cg", "progressive_sgd", "newton_cg", "svrg_lbfgs")
 @pytest.mark.parametrize(
     "name", [name for name in optimizers.OPTIMIZERS if name in optax_lbfgs.__all__]
 )

@@ -34,6 +34,7 @@ def result(folder):
     return curve["steps"], curve["objectives"], curve["counts"]
 
 
+@pytest.mark.thorough("svrg_lbfgs")
 @pytest.mark.parametrize("name", ["stochastic_lbfgs", "svrg_lbfgs"])
 def test_a_killed_run_resumes_to_the_same_result(command, tmp_path, name):
     line = f"train mlp-digits --optimizer {name} --steps 300 --devices 1 --run-dir"
