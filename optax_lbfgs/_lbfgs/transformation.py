@@ -30,6 +30,8 @@ from optax_lbfgs._tree.algebra import Tree
 from optax_lbfgs._tree.call import Call, trainable
 from optax_lbfgs._tree.sharding import refuse_split_leaves
 
+_MANY_LEAVES = 128
+
 
 class Method(NamedTuple):
     """One limited-memory method. A `momentum` of None keeps no buffer."""
@@ -198,11 +200,14 @@ def _step(
         return memory, method.source.advance(source, point, taken)
 
     if isinstance(rare := method.source, RareSource):
-        memory, source = algebra.when(
-            algebra.in_any_lane(ready | rare.is_due(source, point)),
-            lambda carry: learn(carry[0], rare.prepare(carry[1], point)),
-            (state.memory, source),
-        )
+
+        def work(carry: tuple[Memory, Any]) -> tuple[Memory, Any]:
+            return learn(carry[0], rare.prepare(carry[1], point))
+
+        due: Any = algebra.in_any_lane(ready | rare.is_due(source, point))
+        if len(jax.tree.leaves(params)) > _MANY_LEAVES and not algebra.branches_stall():
+            due = True  # The inner branches cost a CPU nothing, but one more is slow to compile.
+        memory, source = algebra.when(due, work, (state.memory, source))
     else:
         memory, source = learn(state.memory, source)
 
