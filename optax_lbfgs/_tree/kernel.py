@@ -52,7 +52,7 @@ def fused(function: Function) -> Function:
 
     @functools.wraps(function)
     def wrapped(*arguments: Any) -> Any:
-        if not is_available() or jax.config.jax_disable_jit or _IS_INSIDE.get():
+        if not is_available() or jax.config.values["jax_disable_jit"] or _IS_INSIDE.get():
             return function(*arguments)
         programs = filter(_is_program, jax.tree.leaves(arguments, _is_program))
         if not all(_fits(program.code.jaxpr) for program in programs):
