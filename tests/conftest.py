@@ -48,17 +48,14 @@ def pytest_addoption(parser):
 
 
 def pytest_runtest_setup(item):
-    cases = getattr(item, "callspec", None) and item.callspec.params.values()
-    names = {getattr(case, "name", case) for case in cases or () if _has_name(case)}
     for marker in item.iter_markers("thorough"):
-        if names & set(marker.args) and not item.config.getoption("thorough"):
+        cases = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        names = [getattr(case, "name", case) for case in cases]
+        is_left_out = any(isinstance(name, str) and name in marker.args for name in names)
+        if is_left_out and not item.config.getoption("thorough"):
             pytest.skip("a close relative is tested in its place: --thorough runs it too")
     if item.get_closest_marker("usual_emitters") and "emitters=false" in os.environ["XLA_FLAGS"]:
         pytest.skip("test_emitters.py runs it in a process with XLA's usual emitters")
-
-
-def _has_name(case):
-    return isinstance(getattr(case, "name", case), str)
 
 
 @pytest.fixture(autouse=True)

@@ -10,17 +10,25 @@ from typing import Any
 from experiments import tuning
 from experiments.commands import options
 from experiments.minibatch import protocol
-from experiments.minibatch.protocol import BASELINE, CONTESTANTS, COURSES, OURS, VARIANTS
+from experiments.minibatch.protocol import (
+    BASELINE,
+    CONTESTANTS,
+    COURSES,
+    LARGE_COURSES,
+    OURS,
+    VARIANTS,
+)
 from experiments.minibatch.trials import Trials
 from experiments.optimizers import OPTIMIZERS
 from experiments.workloads import Problem
 
-_EVERY = COURSES | protocol.LARGE_COURSES
-
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--workload", action="append", choices=_EVERY, help="default: all but the large"
+        "--workload",
+        action="append",
+        choices=COURSES | LARGE_COURSES,
+        help="default: all but the large",
     )
     parser.add_argument(
         "--optimizer",
@@ -50,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
     ratios: dict[str, list[float]] = {name: [] for name in names}
     studies = []
     for problem in problems:
-        for batch_size, steps in _EVERY[problem.name].items():
+        for batch_size, steps in (COURSES | LARGE_COURSES)[problem.name].items():
             course = _Course(
                 problem, min(batch_size, problem.size), arguments.steps or steps, arguments
             )

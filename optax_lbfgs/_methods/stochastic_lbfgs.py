@@ -1,6 +1,5 @@
 """The thesis's Algorithm 4: momentum, and one pair of highest curvature in each window."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -138,11 +137,14 @@ class WindowState(NamedTuple):
         """Whether the candidate that came last has a higher curvature than `best`."""
         return point.usable & (self.curvatures[self.position - 1] > self.highest)
 
-    def led_by(self, point: Point, choose: Callable[..., Tree]) -> "WindowState":
-        """With that candidate as `best`, if so. `choose` works as `algebra.where`."""
+    def led_by(self, point: Point) -> "WindowState":
+        """With that candidate as `best`, if so."""
         wins, here = self.is_beaten(point), algebra.cast_like(Iterate.at(point), self.best)
-        highest = jnp.where(wins, self.curvatures[self.position - 1], self.highest)
-        return self._replace(best=choose(wins, here, self.best), highest=highest)
+        is_cheap = algebra.branches_stall() or algebra.is_tiny(self.best)
+        return self._replace(
+            best=algebra.when(wins, lambda _: here, self.best, is_cheap),
+            highest=jnp.where(wins, self.curvatures[self.position - 1], self.highest),
+        )
 
 
 class HighestCurvature(NamedTuple):
@@ -189,16 +191,14 @@ class HighestCurvature(NamedTuple):
             position=jnp.where(closes, 0, position + point.usable.astype(position.dtype)),
         )
         if algebra.branches_stall():
-            state = state.led_by(point, algebra.where)
+            state = state.led_by(point)
         return state, closes
 
     def is_due(self, state: WindowState, point: Point) -> jax.Array:
         return point.first | state.is_beaten(point)
 
     def prepare(self, state: WindowState, point: Point) -> WindowState:
-        if algebra.branches_stall():
-            return state
-        return state.led_by(point, lambda flag, new, old: algebra.replace_if(flag, old, new))
+        return state if algebra.branches_stall() else state.led_by(point)
 
     def pair(self, state: WindowState, point: Point) -> tuple[Tree, Tree]:
         if len(state.curvatures) == 1:  # The first step closes a window, and has no anchor yet.

@@ -145,17 +145,17 @@ class Jacobian:
     def is_separable(self, x: jax.Array, batch: Tree) -> jax.Array:
         """Whether the rows can come from single examples."""
 
-        def errors(rows: Rows, entries: Entries, at_once: int) -> tuple[None, jax.Array]:
-            each, shares = lambda entry: rows(entry)[1], self._shares_of(entries)
-            return None, _sum_over(each, lambda x: x.sum(0), entries, at_once, shares)
+        def errors(rows: Rows, entries: Entries, at_once: int, shares: Shares) -> tuple:
+            return None, _sum_over(
+                lambda entry: rows(entry)[1], lambda x: x.sum(0), entries, at_once, shares
+            )
 
         return self._by_example(errors, x, batch)[1]
 
     def whole(self, x: jax.Array, batch: Tree) -> tuple[jax.Array, jax.Array]:
         """J, and whether its rows came from single examples."""
 
-        def stacked(rows: Rows, entries: Entries, at_once: int) -> tuple[jax.Array, jax.Array]:
-            shares = self._shares_of(entries)
+        def stacked(rows: Rows, entries: Entries, at_once: int, shares: Shares) -> tuple:
             own = functools.partial(jax.lax.map, rows, batch_size=at_once)
             matrix, errors = undealt(shares.map(own, shares.dealt(entries)))
             return matrix, errors.sum(0)
@@ -176,11 +176,10 @@ class Jacobian:
     def gram(self, x: jax.Array, batch: Tree) -> tuple[jax.Array, jax.Array]:
         """The upper triangle of J^T J, likewise. It never holds more of J than it may."""
 
-        def summed(rows: Rows, entries: Entries, at_once: int) -> tuple[jax.Array, jax.Array]:
-            def total(x: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-                return _upper_gram(x[0]), x[1].sum(0)
-
-            return _sum_over(rows, total, entries, at_once, self._shares_of(entries))
+        def summed(rows: Rows, entries: Entries, at_once: int, shares: Shares) -> tuple:
+            return _sum_over(
+                rows, lambda x: (_upper_gram(x[0]), x[1].sum(0)), entries, at_once, shares
+            )
 
         def general(_: Any = None) -> jax.Array:
             return self._gram(self.on(batch), x)
@@ -199,13 +198,12 @@ class Jacobian:
         for group in self.groups:
             entries = group.entries(batch, slopes)
             at_once = max(max(_BLOCK // len(x), _PANEL) // entries[1].shape[1], 1)
-            value, errors = collect(functools.partial(group.rows, x, batch), entries, at_once)
+            shares = Shares() if len(entries[1]) % self.shares.count else self.shares
+            rows = functools.partial(group.rows, x, batch)
+            value, errors = collect(rows, entries, at_once, shares)
             passed &= (errors <= algebra.epsilon(x) * jnp.sum(entries[1] ** 2, (0, 2))).all()
             found.append(value)
         return found, jnp.asarray(passed)
-
-    def _shares_of(self, entries: Entries) -> Shares:
-        return Shares() if len(entries[1]) % self.shares.count else self.shares
 
     def _ungrouped(self) -> list[int]:
         grouped = {i for group in self.groups for i in group.outputs}
