@@ -92,7 +92,8 @@ class _Course:
 
     def race(self, name: str) -> float:
         """Prints a row, and returns how many times sooner it was, or zero."""
-        trials = Trials(self.problem, self.batch_size, *CONTESTANTS[name], self.folder)
+        stride = protocol.LARGE_STRIDE if self.problem.name in LARGE_COURSES else 1
+        trials = Trials(self.problem, self.batch_size, *CONTESTANTS[name], self.folder, stride)
         length = self.steps if name == BASELINE else self.steps // 2
         usual = OPTIMIZERS[trials.plan.optimizer].rate or 1
         place = tuning.tune(lambda rate: trials.ending(rate, length, 0).loss, usual)

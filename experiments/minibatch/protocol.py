@@ -20,7 +20,8 @@ COURSES = {
     "mlp-tumours": {64: 4000},
     "embedding-words": {128: 4000},
 }
-LARGE_COURSES = {"large-transformer-text": {32: 400}}  # Only raced if named.
+LARGE_COURSES = {"large-transformer-text": {8: 400}}  # Only raced if named.
+LARGE_STRIDE = 16  # Their loss is that of one example in so many: all would cost another run.
 BASELINE, OURS = "adamw", "whitened_lbfgs"
 VARIANTS = (OURS, "no-pairs", "history")
 CONTESTANTS: dict[str, tuple[str, dict[str, Any]]] = {

@@ -21,7 +21,7 @@ _WARM_UP = 0.05
 
 
 class Ending(NamedTuple):
-    """The final loss on all the training set, which is infinite after divergence, and the
+    """The final loss on the training set, which is infinite after divergence, and the
     held-out scores."""
 
     loss: float
@@ -32,9 +32,15 @@ class Trials:
     """A file keeps each run's ending, so a race can be stopped and taken up. It keeps no time."""
 
     def __init__(
-        self, problem: Problem, batch_size: int, name: str, options: dict[str, Any], folder: Path
+        self,
+        problem: Problem,
+        batch_size: int,
+        name: str,
+        options: dict[str, Any],
+        folder: Path,
+        stride: int = 1,
     ) -> None:
-        self.problem = problem
+        self.problem, self._stride = problem, stride
         self.plan = Plan(name, [1.0], options | {"warm_up": _WARM_UP}, 1, batch_size)
         self._folder, self.compile_seconds = folder, 0.0
 
@@ -48,7 +54,8 @@ class Trials:
         path = self._folder / f"{name_of(settings_of(self.problem, plan))}.json"
         if not path.exists():
             model = jax.tree.map(lambda x: x[0], self._run(plan)[0][:2])
-            loss = scores(self.problem, model, self._stepper.examples)["loss"]
+            scored = jax.tree.map(lambda x: x[:: self._stride], self._stepper.examples)
+            loss = scores(self.problem, model, scored)["loss"]
             held_out = self.problem.data.held_out
             ending = loss, scores(self.problem, model, held_out) if held_out else {}
             self._folder.mkdir(parents=True, exist_ok=True)
