@@ -26,7 +26,7 @@ WARM_UP = 4  # Pairs seen before P leaves the identity.
 _FLOOR = 1e-12  # Relative to the mean square entry, for directions that no pair has touched.
 # The pairs that the running sums remember. The Hessian changes fastest early in a run.
 _FIRST_SPAN, _SPAN_PER_PAIR, _LONGEST_SPAN = 3.5, 0.03, 50
-_TIE, _TIE_DECAY = 1e-4, 0.5
+_TIE, _TIE_DECAY = 1e-4, 0.5  # See `in_eigenbases`.
 
 
 class FittedState(NamedTuple):
