@@ -49,11 +49,10 @@ def pytest_addoption(parser):
 
 def pytest_runtest_setup(item):
     for marker in item.iter_markers("thorough"):
-        cases = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        names = [getattr(case, "name", case) for case in cases]
-        is_left_out = any(isinstance(name, str) and name in marker.args for name in names)
+        cases = item.callspec.id.split("-") if hasattr(item, "callspec") else ()
+        is_left_out = not marker.args or any(case in marker.args for case in cases)
         if is_left_out and not item.config.getoption("thorough"):
-            pytest.skip("a close relative is tested in its place: --thorough runs it too")
+            pytest.skip("left out to keep CI short: --thorough runs it")
     if item.get_closest_marker("usual_emitters") and "emitters=false" in os.environ["XLA_FLAGS"]:
         pytest.skip("test_emitters.py runs it in a process with XLA's usual emitters")
 

@@ -30,6 +30,7 @@ METHODS = {
     "progressive_newton_cg": functools.partial(newton_cg, progressive=True),
 }
 each_method = pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
+variants_on_request = pytest.mark.thorough("multi_batch", "progressive_newton_cg")
 
 
 def solve(optimizer, steps, **options):
@@ -158,6 +159,7 @@ def test_gauss_newton_takes_the_step_of_the_linearised_model():
 
 
 @each_method
+@variants_on_request
 def test_defaults_converge_and_resume_exactly_from_bytes(method):
     template, first = solve(method(), 0), solve(method(), 3000, max_passes=9.0)
     assert first.status == Status.MAX_STEPS
@@ -215,6 +217,7 @@ def test_memory_does_not_depend_on_the_batch():
 
 
 @each_method
+@variants_on_request
 def test_a_nan_example_never_reaches_the_parameters(method):
     data = logistic.INPUTS.copy(), logistic.SIGNS
     data[0][5] = np.nan
@@ -225,6 +228,7 @@ def test_a_nan_example_never_reaches_the_parameters(method):
 
 
 @each_method
+@variants_on_request
 def test_a_tree_of_mixed_types(method):
     def loss(p, batch):
         outputs = (

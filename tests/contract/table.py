@@ -102,8 +102,16 @@ TABLE = [
     Entry(optax_lbfgs.shampoo, _SETTLING | {"b1": 0.3, "matrix_eps": 0.1}, **_NO_PAIRS),
     Entry(optax_lbfgs.soap, _SETTLING | {"b1": 0.3}, **_NO_PAIRS),
 ]
-# Each shares nearly all its code with another entry. In CI, the costly contracts leave them out.
-RELATIVES = ("cautious_lbfgs", "momentum_lbfgs", "whitened_lbfgs_with_history", "shampoo")
+# Each shares its engine or its search with another entry. In CI, the costly contracts omit them.
+RELATIVES = (
+    "cautious_lbfgs",
+    "momentum_lbfgs",
+    "sqn",
+    "bfgs",
+    "nonlinear_cg",
+    "whitened_lbfgs_with_history",
+    "shampoo",
+)
 STEPS = 22
 SHAPES = {"kernel": (8, 16), "bias": (16,), "gain": ()}
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 import optax_lbfgs
-from tests.contract.table import STEPS, assert_trained, scan, start, step, train
+from tests.contract.table import RELATIVES, STEPS, assert_trained, scan, start, step, train
 
 pytestmark = pytest.mark.usefixtures("strict")
 
@@ -38,6 +38,7 @@ def test_donation_and_one_trace(entry, x64_mode):
         assert report.pairs_accepted == 0, "a report must outlive the donated state"
 
 
+@pytest.mark.thorough(*RELATIVES)
 def test_vmap_over_models_and_learning_rates(entry):
     def run(params, rate):
         tx = entry(learning_rate=rate)

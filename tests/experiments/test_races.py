@@ -47,6 +47,7 @@ def test_the_mini_batch_race(command, tmp_path, monkeypatch):
     assert rows[-1][2] == rows[-1][4], "no pair has entered the history yet"
 
 
+@pytest.mark.thorough
 def test_the_lecture_s_comparison(command, tmp_path, monkeypatch):
     monkeypatch.delitem(compare._LECTURE, "progressive_lbfgs, scalar")  # Slow to compile.
     status, out, _ = command("compare lin-digits --passes 10 --devices 1")
