@@ -136,7 +136,9 @@ class FittedMatrix(NamedTuple):
         s, y = (to_layers(algebra.scale(pair.sy**-0.5, x), self.layout) for x in (pair.s, pair.y))
         checks.same_layers([x.shape for x in y], [x.y_squares.shape for x in state.blocks])
         axes, age = _Axes.of(state, self.budget), state.absorbed.astype(pair.sy.dtype)
-        decay = 1 - 1 / jnp.minimum(_FIRST_SPAN + _SPAN_PER_PAIR * age, _LONGEST_SPAN)
+        # Pairs from a loss without a price may be noisy, and a long axis then needs more of them.
+        first = _FIRST_SPAN if self.budget.loss else max(_FIRST_SPAN, 0.4 * axes.period)
+        decay = 1 - 1 / jnp.minimum(first + _SPAN_PER_PAIR * age, _LONGEST_SPAN)
         s, y = (axes.turned(kronecker.rotate, state.blocks, x) for x in (s, y))
         mean_squares = jnp.stack([pair.ss, pair.yy]) / pair.sy / sum(layer.size for layer in y)
         floors = decay * state.floors + _FLOOR * mean_squares
