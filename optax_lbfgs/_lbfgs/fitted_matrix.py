@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from optax_lbfgs import _checks as checks
@@ -70,7 +69,7 @@ class _Axes(NamedTuple):
         is_awake = jnp.stack([jnp.trace(gram).real > 0 for gram in dear]).any()
         if delay is not None:
             is_awake |= state.absorbed // periods[1] >= round(delay / periods[1])
-        return cls(longest, is_awake, jnp.where(is_awake, *np.int32(periods[::-1])))
+        return cls(longest, is_awake, jnp.where(is_awake, periods[1], periods[0]).astype(jnp.int32))
 
     def run(self, change: Callable[[Pick, Tree], Tree], carry: Tree) -> Tree:
         """`change` along the cheap axes, and then along the others if they are awake."""
