@@ -10,11 +10,10 @@ import pytest
 import scipy.linalg
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from scipy.stats import gmean
 
 import optax_lbfgs
 from optax_lbfgs._kronecker import layers as matrices
-from optax_lbfgs._kronecker.budget import Budget, Plan
+from optax_lbfgs._kronecker.budget import Budget
 from optax_lbfgs._kronecker.layout import Layout
 from optax_lbfgs._lbfgs import fitted_matrix
 from optax_lbfgs._lbfgs.history import History
@@ -32,39 +31,23 @@ class LiteralBlock:
     """One matrix's P, with the Kronecker product of its eigenbases written out."""
 
     def __init__(self, rows, columns):
-        self.shape, self.u, self.v = (rows, columns), np.eye(rows), np.eye(columns)
+        self.shape, self.basis = (rows, columns), np.eye(rows * columns)
         self.left = self.right = 0
         self.a, self.b = np.zeros((2, rows * columns))
 
-    def absorb(self, s, y, count):
-        decay, matrix = 1 - 1 / (3.5 + 0.03 * count), y.reshape(self.shape)
-        basis = np.kron(self.u, self.v)
-        self.a = decay * self.a + (basis.T @ s) ** 2
-        self.b = decay * self.b + (basis.T @ y) ** 2
-        self.curvature = y @ self.matrix() @ y
-
-        values = self.values().reshape(self.shape)
-        rows, columns = (gmean(values, axis) / gmean(values, None) for axis in (1, 0))
-        self.left = decay * self.left + matrix @ (self.v * columns @ self.v.T) @ matrix.T
-        self.right = decay * self.right + matrix.T @ (self.u * rows @ self.u.T) @ matrix
-        if count % 8 == 1:
-            self.u, self.v = (eigenvectors(gram, count) for gram in (self.left, self.right))
-            change = (np.kron(self.u, self.v).T @ basis) ** 2
-            self.a, self.b = change @ self.a, change @ self.b
-
-    def values(self):
-        values = self.a**0.25 / self.b**0.75
-        values *= np.sqrt(np.sum(self.a / values) / np.sum(self.b * values))
-        return np.minimum(values, 10 * np.sqrt(self.a / self.b))
+    def absorb(self, s, y, refresh):
+        decay, matrix = fitted_matrix.DECAY, y.reshape(self.shape)
+        self.left = decay * self.left + matrix @ matrix.T
+        self.right = decay * self.right + matrix.T @ matrix
+        if refresh:
+            basis = np.kron(np.linalg.eigh(self.left)[1], np.linalg.eigh(self.right)[1])
+            change = (basis.T @ self.basis) ** 2
+            self.basis, self.a, self.b = basis, change @ self.a, change @ self.b
+        self.a = decay * self.a + (self.basis.T @ s) ** 2
+        self.b = decay * self.b + (self.basis.T @ y) ** 2
 
     def matrix(self):
-        basis = np.kron(self.u, self.v)
-        return basis * self.values() @ basis.T
-
-
-def eigenvectors(gram, count):
-    coupling = np.diag(1e-4 * 0.5**count * np.sqrt(np.diag(gram)[1:] * np.diag(gram)[:-1]), 1)
-    return np.linalg.eigh(gram + coupling + coupling.T)[1]
+        return self.basis * np.sqrt(self.a / self.b) @ self.basis.T
 
 
 def test_h_matches_dense_matrices():
@@ -88,12 +71,10 @@ def test_h_matches_dense_matrices():
         memory = offer(memory, tree(s), tree(y))
         parts = (np.split(x / np.sqrt(s @ y), ends) for x in (s, y))
         for block, s_part, y_part in zip(blocks, *parts, strict=True):
-            block.absorb(s_part, y_part, count)
-        initial = None
-        if len(pairs) > fitted_matrix.WARM_UP:
-            initial = scipy.linalg.block_diag(*(block.matrix() for block in blocks))
-            initial /= sum(block.curvature for block in blocks)
-        expected = literal.dense_matrix(pairs[-4:], 22, initial) @ vector
+            block.absorb(s_part, y_part, refresh=count % 10 == 9)
+        warm = len(pairs) > fitted_matrix.WARM_UP
+        shape = scipy.linalg.block_diag(*(block.matrix() for block in blocks)) if warm else None
+        expected = literal.dense_matrix(pairs[-4:], 22, shape) @ vector
         np.testing.assert_allclose(flat(multiply(memory, tree(vector))), expected, atol=1e-8)
 
 
@@ -177,22 +158,15 @@ def test_a_sharded_solve_matches_past_the_warm_up_and_gathers_no_history(mode, f
 
 
 def test_an_axis_that_waits_is_as_if_it_had_no_factor_until_it_wakes():
-    params, random = jnp.zeros((12, 8)), np.random.default_rng(0)
-    hessian = (lambda root: root @ root.T)(random.normal(size=(96, 150)))
-
-    class Planned(Budget):
-        def plan(self, weights, axes):
-            return self.loss
-
-    jax.tree_util.register_static(Planned)
-    waiting, eager = (
-        fitted_matrix.FittedMatrix(budget=Planned(Plan(longest, 40, (8, 8)))) for longest in (8, 12)
-    )
+    params, random = jnp.zeros((40, 3)), np.random.default_rng(0)
+    hessian = (lambda root: root @ root.T)(random.normal(size=(120, 150)))
+    waiting = fitted_matrix.FittedMatrix(budget=Budget(Cost(7e4, 0, True)))
+    eager = fitted_matrix.FittedMatrix()
     offer = jax.jit(lambda memory, part, s, y: memory.offer(s, y, CautiousTest(0.0, 0.0), part))
 
     def after(pairs, memory, part, seed):
-        for s in np.random.default_rng(seed).normal(size=(pairs, 96)):
-            memory = offer(memory, part, s.reshape(12, 8), (hessian @ s).reshape(12, 8))
+        for s in np.random.default_rng(seed).normal(size=(pairs, 120)):
+            memory = offer(memory, part, s.reshape(40, 3), (hessian @ s).reshape(40, 3))
         return memory
 
     def with_left(memory, left):
@@ -202,7 +176,7 @@ def test_an_axis_that_waits_is_as_if_it_had_no_factor_until_it_wakes():
 
     start = Memory.empty(params, History.empty(params, 3, None), eager)
     unused = start.initial.blocks[0].factors.left
-    ours, literal_one = after(40, start, waiting, 1), after(40, with_left(start, None), eager, 1)
+    ours, literal_one = after(400, start, waiting, 1), after(400, with_left(start, None), eager, 1)
     assert not ours.initial.blocks[0].factors.left.gram.any()
     for pairs in (0, 25):
         ours = after(pairs, ours, waiting, 2)
@@ -230,9 +204,3 @@ def test_a_long_axis_is_rotated_at_once_only_if_the_loss_is_dear(examples, is_ro
 
     state = jax.lax.scan(step, (w, tx.init(w)), length=3)[0][1]
     assert state.direction.memory.initial.blocks[0].factors.left.gram.any() == is_rotated
-
-
-def test_bases_are_renewed_the_more_often_the_dearer_the_loss():
-    axes = [(32, 1024)] * 4
-    plans = [Budget(Cost(flops, 0, True)).plan(2048, axes) for flops in (1e4, 2e7, 1e10)]
-    assert [plan.periods[1] for plan in plans] == [32, 4, 2]

@@ -11,21 +11,43 @@ import optax
 from optax_lbfgs import _checks as checks
 from optax_lbfgs._kronecker import factors as kronecker
 from optax_lbfgs._kronecker.budget import Budget
-from optax_lbfgs._kronecker.layers import from_layers, is_network, to_layers
+from optax_lbfgs._kronecker.layers import from_layers, is_network, layer_factors, to_layers
 from optax_lbfgs._kronecker.layout import Layout
-from optax_lbfgs._lbfgs.block import Block, Factors
 from optax_lbfgs._lbfgs.diagonal import Diagonal
 from optax_lbfgs._lbfgs.history import History, Pair
 from optax_lbfgs._lbfgs.scalar_matrix import ScalarMatrix, ScalarState
 from optax_lbfgs._tree import algebra
 from optax_lbfgs._tree.algebra import Tree
-from optax_lbfgs._tree.kernel import fused
 
-WARM_UP = 4  # Pairs seen before P leaves the identity.
+DECAY = 0.93
+WARM_UP = 20  # Pairs seen before P leaves the identity.
 _FLOOR = 1e-12  # Relative to the mean square entry, for directions that no pair has touched.
-# The pairs that the running sums remember. The Hessian changes fastest early in a run.
-_FIRST_SPAN, _SPAN_PER_PAIR, _LONGEST_SPAN = 3.5, 0.03, 50
-_TIE, _TIE_DECAY = 1e-4, 0.5  # See `in_eigenbases`.
+_SHORTEST_PERIOD, _LONGEST_PERIOD = 10, 30
+
+
+class Factors(NamedTuple):
+    """The factors of a matrix's rows and columns."""
+
+    left: kronecker.Factor | None
+    right: kronecker.Factor | None
+
+
+class Block(NamedTuple):
+    """One layer's factors, and the running squares of s and y in their eigenbases."""
+
+    factors: Factors
+    s_squares: jax.Array
+    y_squares: jax.Array
+
+    def renewed(self, factors: kronecker.Axes) -> "Block":
+        """With those of these factors that are not None."""
+        both = zip(factors, self.factors, strict=True)
+        return self._replace(factors=Factors(*(new or old for new, old in both)))
+
+    def refreshed(self, old: kronecker.Axes, new: kronecker.Axes) -> "Block":
+        """With these factors in new bases, and the squares carried over."""
+        squares = (kronecker.carry_variance(old, new, x) for x in (self.s_squares, self.y_squares))
+        return Block(self.renewed(new).factors, *squares)
 
 
 class FittedState(NamedTuple):
@@ -56,20 +78,20 @@ class _Axes(NamedTuple):
 
     longest: float
     is_awake: jax.Array | None
-    period: jax.Array | int
 
     @classmethod
     def of(cls, state: FittedState, budget: Budget) -> "_Axes":
         grams = [(x.gram, b.s_squares.size) for b in state.blocks for x in b.factors if x]
         weights = sum(block.s_squares.size for block in state.blocks)
-        longest, delay, periods = budget.plan(weights, [(len(gram), size) for gram, size in grams])
+        longest, delay = budget.plan(weights, [(len(gram), size) for gram, size in grams])
         if not (dear := [gram for gram, _ in grams if len(gram) > longest]):
-            return cls(longest, None, periods[0])
+            return cls(longest, None)
         # Once begun they go on, also in a run that is resumed on another loss.
         is_awake = jnp.stack([jnp.trace(gram).real > 0 for gram in dear]).any()
         if delay is not None:
-            is_awake |= state.absorbed // periods[1] >= round(delay / periods[1])
-        return cls(longest, is_awake, jnp.where(is_awake, periods[1], periods[0]).astype(jnp.int32))
+            period = _refresh_period(state.blocks)
+            is_awake |= state.absorbed // period >= round(delay / period)
+        return cls(longest, is_awake)
 
     def run(self, change: Callable[[Pick, Tree], Tree], carry: Tree) -> Tree:
         """`change` along the cheap axes, and then along the others if they are awake."""
@@ -91,7 +113,7 @@ class _Axes(NamedTuple):
 
 
 class FittedMatrix(NamedTuple):
-    """Per layer, P(G) = U [(U^T G V) D] V^T, with D from the squares A of s and B of y.
+    """Per layer, P(G) = U [(U^T G V) sqrt(A / B)] V^T.
 
     A tree with no matrix in it gets the scalar H0 or, with `diagonal`, P = sqrt(A / B) entry by
     entry. That is right in any units, but wants a line search. Without `kronecker`, any tree is
@@ -108,10 +130,14 @@ class FittedMatrix(NamedTuple):
         return True
 
     def init(self, params: Tree, history: History) -> FittedState:
+        def block(matrix: jax.Array) -> Block:
+            factors = Factors(*layer_factors(matrix))
+            return Block(factors, *(jnp.zeros(matrix.shape, matrix.real.dtype) for _ in "sy"))
+
         scalar, leaves = ScalarMatrix().init(params, history), jax.tree.leaves(params)
         blocks: Any = jnp.zeros((), bool)
         if self.kronecker and is_network(params):
-            blocks = _empty_blocks(params, self.layout)
+            blocks = list(map(block, to_layers(params, self.layout)))
         elif leaves and self.diagonal:
             blocks = Diagonal.identity(params)
         return FittedState(
@@ -134,38 +160,34 @@ class FittedMatrix(NamedTuple):
         # With s.y = 1, a long step and a short one teach as much.
         s, y = (to_layers(algebra.scale(pair.sy**-0.5, x), self.layout) for x in (pair.s, pair.y))
         checks.same_layers([x.shape for x in y], [x.y_squares.shape for x in state.blocks])
-        axes, age = _Axes.of(state, self.budget), state.absorbed.astype(pair.sy.dtype)
-        # Pairs from a loss without a price may be noisy, and a long axis then needs more of them.
-        first = _FIRST_SPAN if self.budget.loss else max(_FIRST_SPAN, 0.4 * axes.period)
-        decay = 1 - 1 / jnp.minimum(first + _SPAN_PER_PAIR * age, _LONGEST_SPAN)
-        s, y = (axes.turned(kronecker.rotate, state.blocks, x) for x in (s, y))
-        mean_squares = jnp.stack([pair.ss, pair.yy]) / pair.sy / sum(layer.size for layer in y)
-        floors = decay * state.floors + _FLOOR * mean_squares
-        squares, curvatures, seen = zip(
-            *(
-                fused(Block.measured)(*row, decay, floors)
-                for row in zip(state.blocks, s, y, strict=True)
-            ),
-            strict=True,
-        )
-        blocks = [Block(b.factors, *x) for b, x in zip(state.blocks, squares, strict=True)]
+        axes = _Axes.of(state, self.budget)
 
         def accumulate(pick: Pick, blocks: list[Block]) -> list[Block]:
-            return [b.accumulated(pick(b), x, decay) for b, x in zip(blocks, seen, strict=True)]
+            pairs = zip(blocks, y, strict=True)
+            return [b.renewed(kronecker.accumulate(pick(b), matrix, DECAY)) for b, matrix in pairs]
 
         def refresh(pick: Pick, blocks: list[Block]) -> list[Block]:
             old = list(map(pick, blocks))
-            new = kronecker.in_eigenbases(old, _TIE * _TIE_DECAY**age)
-            return list(map(Block.refreshed, blocks, old, new))
+            return list(map(Block.refreshed, blocks, old, kronecker.in_eigenbases(old)))
 
-        # A pair is measured before it turns the bases, which would otherwise flatter themselves.
-        blocks, due = axes.run(accumulate, blocks), state.absorbed % axes.period == 1
-        return state._replace(
-            scale=jnp.where(state.absorbed < WARM_UP, pair.sy / pair.yy, 1 / sum(curvatures)),
-            blocks=algebra.when(due, functools.partial(axes.run, refresh), blocks),
-            floors=floors,
+        blocks = axes.run(accumulate, state.blocks)
+        # Not at the first pair: most eigenvectors of so thin a Gram matrix are rounding noise.
+        due = state.absorbed % _refresh_period(blocks) == _SHORTEST_PERIOD - 1
+        blocks = algebra.when(due, functools.partial(axes.run, refresh), blocks)
+        s_squares, y_squares = (
+            [jnp.abs(m) ** 2 for m in axes.turned(kronecker.rotate, blocks, x)] for x in (s, y)
+        )
+        blocks = [
+            Block(block.factors, DECAY * block.s_squares + a, DECAY * block.y_squares + b)
+            for block, a, b in zip(blocks, s_squares, y_squares, strict=True)
+        ]
+        mean_squares = jnp.stack([pair.ss, pair.yy]) / pair.sy / sum(layer.size for layer in y)
+        state = state._replace(
+            blocks=blocks,
+            floors=DECAY * state.floors + _FLOOR * mean_squares,
             absorbed=optax.safe_increment(state.absorbed),
         )
+        return state._replace(scale=1 / algebra.dot(_eigenvalues(state, True), y_squares, pair.sy))
 
     def apply(
         self, state: FittedState, history: History, vector: Tree, yv: jax.Array, weights: jax.Array
@@ -177,20 +199,31 @@ class FittedMatrix(NamedTuple):
             scalar = ScalarState(state.scale, state.yy)
             return ScalarMatrix().apply(scalar, history, vector, yv, weights)
         axes, q = _Axes.of(state, self.budget), history.add_y(vector, -weights)
-        is_warm = jnp.any(history.rho > 0) & (state.absorbed > WARM_UP)
-
-        @fused
-        def stretched(block: Block, layer: jax.Array) -> jax.Array:
-            values = jnp.where(is_warm, block.eigenvalues(state.floors), 1)
-            return layer * algebra.scale(state.scale, values).astype(layer.dtype)
-
+        values = algebra.scale(state.scale, _eigenvalues(state, jnp.any(history.rho > 0)))
         layers = axes.turned(kronecker.rotate, state.blocks, to_layers(q, self.layout))
-        layers = list(map(stretched, state.blocks, layers))
+        layers = [layer * x.astype(layer.dtype) for layer, x in zip(layers, values, strict=True)]
         layers = axes.turned(kronecker.unrotate, state.blocks, layers)
         r = from_layers(layers, q, self.layout)
         return r, history.products(r)[1]
 
 
-@jax.jit
-def _empty_blocks(params: Tree, layout: Layout) -> list[Block]:
-    return list(map(Block.empty, to_layers(params, layout)))
+def _refresh_period(blocks: list[Block]) -> int:
+    """Pairs between two refreshes: more for long axes, whose eigenvectors cost more."""
+    longest = max((len(factor.gram) for b in blocks for factor in b.factors if factor), default=0)
+    return min(max(_SHORTEST_PERIOD, longest // 8), _LONGEST_PERIOD)
+
+
+def _eigenvalues(state: FittedState, has_pairs: jax.Array | bool) -> list[jax.Array]:
+    """Those of P, which is the identity while it warms up and while the history is empty."""
+
+    def values(block: Block) -> jax.Array:
+        floors = state.floors.astype(block.s_squares.dtype)
+        squares = block.s_squares, block.y_squares
+        # Without a rotation no rounding leaks in, so a variable in its own unit needs no floor.
+        is_exact = (squares[0] > 0) & (squares[1] > 0) & (not any(block.factors))
+        a, b = (x + jnp.where(is_exact, 0, floors[i]) for i, x in enumerate(squares))
+        fitted = jnp.sqrt(a) / jnp.sqrt(b)
+        known = has_pairs & (state.absorbed > WARM_UP) & (fitted > 0) & (fitted < jnp.inf)
+        return jnp.where(known, fitted, 1)
+
+    return list(map(values, state.blocks))

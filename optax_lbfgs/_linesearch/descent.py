@@ -210,6 +210,7 @@ class Searcher(NamedTuple):
         params, here, state, search = descent
         gradient = box.project(here.gradient, params)
 
+        @fused
         def begin(carry: tuple[LineSearchState, Search]) -> tuple[LineSearchState, Search]:
             own = gradient if vector is None else box.project(vector, params)
             own = jax.tree.map(lambda x: jnp.where(jnp.isfinite(here.loss), x, jnp.nan), own)
@@ -224,10 +225,7 @@ class Searcher(NamedTuple):
 
         begins = ~refresh & (search.bracket.trials == 0)
         is_tiny = self.matrix is not None and state.direction.memory.is_tiny
-        # A layer's products never fit one kernel, and trying would keep its other parts from one.
-        has_layers = self.matrix is not None and is_network(params)
-        change = begin if has_layers else fused(begin)
-        state, search = algebra.when(begins, change, (state, search), is_tiny)
+        state, search = algebra.when(begins, begin, (state, search), is_tiny)
         descent = Descent(params, here, state, search)
         trial = self._trial if isinstance(self.linesearch, Wolfe) else self._optax_s_search
         (point, there, state, search), accepted, failed = trial(
