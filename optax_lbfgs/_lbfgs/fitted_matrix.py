@@ -130,14 +130,10 @@ class FittedMatrix(NamedTuple):
         return True
 
     def init(self, params: Tree, history: History) -> FittedState:
-        def block(matrix: jax.Array) -> Block:
-            factors = Factors(*layer_factors(matrix))
-            return Block(factors, *(jnp.zeros(matrix.shape, matrix.real.dtype) for _ in "sy"))
-
         scalar, leaves = ScalarMatrix().init(params, history), jax.tree.leaves(params)
         blocks: Any = jnp.zeros((), bool)
         if self.kronecker and is_network(params):
-            blocks = list(map(block, to_layers(params, self.layout)))
+            blocks = _empty_blocks(params, self.layout)
         elif leaves and self.diagonal:
             blocks = Diagonal.identity(params)
         return FittedState(
@@ -205,6 +201,15 @@ class FittedMatrix(NamedTuple):
         layers = axes.turned(kronecker.unrotate, state.blocks, layers)
         r = from_layers(layers, q, self.layout)
         return r, history.products(r)[1]
+
+
+@jax.jit  # Outside `jit`, each of its operations would compile apart.
+def _empty_blocks(params: Tree, layout: Layout) -> list[Block]:
+    def block(matrix: jax.Array) -> Block:
+        factors = Factors(*layer_factors(matrix))
+        return Block(factors, *(jnp.zeros(matrix.shape, matrix.real.dtype) for _ in "sy"))
+
+    return list(map(block, to_layers(params, layout)))
 
 
 def _refresh_period(blocks: list[Block]) -> int:
