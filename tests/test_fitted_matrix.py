@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import optax_lbfgs
 from optax_lbfgs._kronecker import layers as matrices
-from optax_lbfgs._kronecker.budget import Budget
+from optax_lbfgs._kronecker.budget import Budget, Plan
 from optax_lbfgs._kronecker.layout import Layout
 from optax_lbfgs._lbfgs import fitted_matrix
 from optax_lbfgs._lbfgs.history import History
@@ -35,19 +35,25 @@ class LiteralBlock:
         self.left = self.right = 0
         self.a, self.b = np.zeros((2, rows * columns))
 
-    def absorb(self, s, y, refresh):
-        decay, matrix = fitted_matrix.DECAY, y.reshape(self.shape)
-        self.left = decay * self.left + matrix @ matrix.T
-        self.right = decay * self.right + matrix.T @ matrix
-        if refresh:
-            basis = np.kron(np.linalg.eigh(self.left)[1], np.linalg.eigh(self.right)[1])
-            change = (basis.T @ self.basis) ** 2
-            self.basis, self.a, self.b = basis, change @ self.a, change @ self.b
+    def absorb(self, s, y, count):
+        decay, matrix = 1 - 1 / (14 + 0.03 * count), y.reshape(self.shape)
         self.a = decay * self.a + (self.basis.T @ s) ** 2
         self.b = decay * self.b + (self.basis.T @ y) ** 2
+        self.curvature = y @ self.matrix() @ y
+        self.left = 0.93 * self.left + matrix @ matrix.T
+        self.right = 0.93 * self.right + matrix.T @ matrix
+        if count % 8 == 1:
+            basis = np.kron(eigenvectors(self.left, count), eigenvectors(self.right, count))
+            change = (basis.T @ self.basis) ** 2
+            self.basis, self.a, self.b = basis, change @ self.a, change @ self.b
 
     def matrix(self):
         return self.basis * np.sqrt(self.a / self.b) @ self.basis.T
+
+
+def eigenvectors(gram, count):
+    coupling = np.diag(1e-4 * 0.5**count * np.sqrt(np.diag(gram)[1:] * np.diag(gram)[:-1]), 1)
+    return np.linalg.eigh(gram + coupling + coupling.T)[1]
 
 
 def test_h_matches_dense_matrices():
@@ -71,10 +77,12 @@ def test_h_matches_dense_matrices():
         memory = offer(memory, tree(s), tree(y))
         parts = (np.split(x / np.sqrt(s @ y), ends) for x in (s, y))
         for block, s_part, y_part in zip(blocks, *parts, strict=True):
-            block.absorb(s_part, y_part, refresh=count % 10 == 9)
-        warm = len(pairs) > fitted_matrix.WARM_UP
-        shape = scipy.linalg.block_diag(*(block.matrix() for block in blocks)) if warm else None
-        expected = literal.dense_matrix(pairs[-4:], 22, shape) @ vector
+            block.absorb(s_part, y_part, count)
+        initial = None
+        if len(pairs) > fitted_matrix.WARM_UP:
+            initial = scipy.linalg.block_diag(*(block.matrix() for block in blocks))
+            initial /= sum(block.curvature for block in blocks)
+        expected = literal.dense_matrix(pairs[-4:], 22, initial) @ vector
         np.testing.assert_allclose(flat(multiply(memory, tree(vector))), expected, atol=1e-8)
 
 
@@ -158,15 +166,22 @@ def test_a_sharded_solve_matches_past_the_warm_up_and_gathers_no_history(mode, f
 
 
 def test_an_axis_that_waits_is_as_if_it_had_no_factor_until_it_wakes():
-    params, random = jnp.zeros((40, 3)), np.random.default_rng(0)
-    hessian = (lambda root: root @ root.T)(random.normal(size=(120, 150)))
-    waiting = fitted_matrix.FittedMatrix(budget=Budget(Cost(7e4, 0, True)))
-    eager = fitted_matrix.FittedMatrix()
+    params, random = jnp.zeros((12, 8)), np.random.default_rng(0)
+    hessian = (lambda root: root @ root.T)(random.normal(size=(96, 150)))
+
+    class Planned(Budget):
+        def plan(self, weights, axes):
+            return self.loss
+
+    jax.tree_util.register_static(Planned)
+    waiting, eager = (
+        fitted_matrix.FittedMatrix(budget=Planned(Plan(longest, 40, (8, 8)))) for longest in (8, 12)
+    )
     offer = jax.jit(lambda memory, part, s, y: memory.offer(s, y, CautiousTest(0.0, 0.0), part))
 
     def after(pairs, memory, part, seed):
-        for s in np.random.default_rng(seed).normal(size=(pairs, 120)):
-            memory = offer(memory, part, s.reshape(40, 3), (hessian @ s).reshape(40, 3))
+        for s in np.random.default_rng(seed).normal(size=(pairs, 96)):
+            memory = offer(memory, part, s.reshape(12, 8), (hessian @ s).reshape(12, 8))
         return memory
 
     def with_left(memory, left):
@@ -176,7 +191,7 @@ def test_an_axis_that_waits_is_as_if_it_had_no_factor_until_it_wakes():
 
     start = Memory.empty(params, History.empty(params, 3, None), eager)
     unused = start.initial.blocks[0].factors.left
-    ours, literal_one = after(400, start, waiting, 1), after(400, with_left(start, None), eager, 1)
+    ours, literal_one = after(40, start, waiting, 1), after(40, with_left(start, None), eager, 1)
     assert not ours.initial.blocks[0].factors.left.gram.any()
     for pairs in (0, 25):
         ours = after(pairs, ours, waiting, 2)
@@ -204,3 +219,9 @@ def test_a_long_axis_is_rotated_at_once_only_if_the_loss_is_dear(examples, is_ro
 
     state = jax.lax.scan(step, (w, tx.init(w)), length=3)[0][1]
     assert state.direction.memory.initial.blocks[0].factors.left.gram.any() == is_rotated
+
+
+def test_bases_are_renewed_the_more_often_the_dearer_the_loss():
+    axes = [(32, 1024)] * 4
+    plans = [Budget(Cost(flops, 0, True)).plan(2048, axes) for flops in (1e4, 2e7, 1e10)]
+    assert [plan.periods[1] for plan in plans] == [32, 4, 2]

@@ -12,7 +12,7 @@ from optax_lbfgs._lbfgs.history import History
 from optax_lbfgs._lbfgs.memory import Memory
 from optax_lbfgs._lbfgs.safeguards import CautiousTest
 from optax_lbfgs._lbfgs.scalar_matrix import ScalarMatrix
-from optax_lbfgs._tree import algebra
+from optax_lbfgs._tree import algebra, rows
 from tests.literal import thesis as literal
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -69,17 +69,38 @@ class VariantsTest(chex.TestCase):
             assert vector @ self.variant(multiply)(memory, vector) > 0
 
 
-@pytest.mark.parametrize("shape", [(), (7,), (40, 50), (2**15,), (3, 3, 64, 64)])
-@pytest.mark.parametrize("dtype", [jnp.float64, jnp.complex128])
+@pytest.mark.parametrize("shape", [(), (7,), (40, 50), (2**15,), (181, 191), (3, 3, 64, 64)])
+@pytest.mark.parametrize("dtype", [jnp.float64, jnp.complex128, jnp.bfloat16])
 def test_each_form_of_product_matches_numpy(shape, dtype):
-    parts = np.random.default_rng(0).standard_normal((2, 5, *shape))
+    parts = np.random.default_rng(0).standard_normal((2, 7, *shape))
     values = parts[0] + 1j * parts[1] if dtype == jnp.complex128 else parts[0]
-    products = algebra.dots(jnp.asarray(values[1:]), jnp.asarray(values[0]), jnp.zeros(4))
-    np.testing.assert_allclose(products, [np.vdot(row, values[0]).real for row in values[1:]])
+    stack, x = values[1:].astype(dtype), jnp.asarray(values[0])
+    expected = [np.vdot(row, x).real for row in stack.astype(values.dtype)]
+    np.testing.assert_allclose(algebra.dots(stack, x, jnp.zeros(6)), expected)
+    even, odd = rows.products(jnp.asarray(stack), x, jnp.zeros(3))
+    np.testing.assert_allclose(np.stack([even, odd], 1).ravel(), expected)
 
 
 @pytest.mark.parametrize("shape", [(4_000_000,), (2000, 2000)])
 def test_float32_products_of_long_leaves_do_not_drift(shape):
-    rows, x = jnp.full((2, *shape), 1.1, jnp.float32), jnp.full(shape, 1.1, jnp.float32)
-    products = algebra.dots(rows, x, jnp.zeros(2, jnp.float32))
-    np.testing.assert_allclose(products, 1.21 * x.size, rtol=5e-4)
+    stack, x = jnp.full((4, *shape), 1.1, jnp.float32), jnp.full(shape, 1.1, jnp.float32)
+    whole = algebra.dots(stack, x, jnp.zeros(4, jnp.float32))
+    halves = rows.products(stack, x, jnp.zeros(2, jnp.float32))
+    np.testing.assert_allclose([whole, np.ravel(halves)], 1.21 * x.size, rtol=5e-4)
+
+
+def test_products_of_a_large_leaf_can_be_mapped_and_differentiated():
+    stack, x = np.split(np.random.default_rng(0).standard_normal((6, 2**15 + 3)), [4])
+
+    def odd(x):
+        return rows.products(jnp.asarray(stack), x, jnp.zeros(2))[1]
+
+    np.testing.assert_allclose(jax.jit(jax.vmap(odd))(x), x @ stack[1::2].T)
+    np.testing.assert_allclose(jax.jit(jax.jacrev(odd))(x[0]), stack[1::2])
+
+
+@pytest.mark.parametrize("size", [1, 10, 11, 12, 20, 21, 31])
+def test_each_split_into_blocks_adds_every_row_once(size):
+    stack, weights = np.random.default_rng(0).standard_normal((2 * size, 3)), np.arange(size) + 1.0
+    added = rows.add(jnp.ones(3), jnp.asarray(weights), stack, first=1)
+    np.testing.assert_allclose(added, 1 + weights @ stack[1::2])

@@ -79,14 +79,25 @@ def eigenvectors(factor: Factor) -> jax.Array:
     return lapack.eigh(factor.gram)[1]
 
 
-def in_eigenbases(tensors: Sequence[Axes]) -> list[Axes]:
-    """Rebases all their factors on their eigenvectors. Those of one size share one `eigh`."""
+def in_eigenbases(tensors: Sequence[Axes], tie: jax.Array) -> list[Axes]:
+    """Rebases all their factors on their eigenvectors. Those of one size share one `eigh`.
+
+    Rounding would choose the eigenvectors that a thin Gram matrix leaves open. So neighbouring rows
+    are coupled, by `tie` times the geometric mean of their diagonal entries.
+    """
+
+    def vectors_of(gram: jax.Array) -> jax.Array:
+        sizes = jnp.sqrt(jnp.diagonal(gram).real)
+        band = sum(jnp.eye(len(gram), k=k, dtype=sizes.dtype) for k in (-1, 1))
+        coupling = tie.astype(sizes.dtype) * sizes[:, None] * band * sizes[None]
+        return lapack.eigh(gram + coupling.astype(gram.dtype))[1]
+
     alike = collections.defaultdict(list)
     for factor in (factor for axes in tensors for factor in axes if factor):
         alike[factor.gram.shape, factor.gram.dtype].append(factor)
     bases: dict[int, jax.Array] = {}
     for group in alike.values():
-        vectors = jax.vmap(lapack.eigh)(jnp.stack([factor.gram for factor in group]))[1]
+        vectors = jax.vmap(vectors_of)(jnp.stack([factor.gram for factor in group]))
         bases |= dict(zip(map(id, group), jnp.unstack(vectors), strict=True))
     return [rebase(axes, lambda factor: bases[id(factor)]) for axes in tensors]
 

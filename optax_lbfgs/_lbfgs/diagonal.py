@@ -1,5 +1,6 @@
 """A diagonal D with D y close to s, which learns the unit of each variable from the pairs."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -58,18 +59,17 @@ class Diagonal(NamedTuple):
             algebra.add_scaled([DECAY * x for x in old], weight, new)
             for old, weight, new in ((self.s_squares, balance, s), (self.y_squares, 1 / balance, y))
         )
-        logs = [jnp.log(jnp.sqrt(p) / jnp.sqrt(q)) for p, q in zip(a, b, strict=True)]
-        known = [jnp.isfinite(x) for x in logs]
+        fitted = list(map(algebra.root_of_ratio, a, b))
+        known = [(x > 0) & (x < jnp.inf) for x in fitted]
         count = algebra.total([k.astype(like.dtype) for k in known], like)
-        mean = algebra.total(list(map(jnp.where, known, logs, [0] * len(logs))), like) / count
+        logs = [jnp.log(jnp.where(k, x, 1)) for k, x in zip(known, fitted, strict=True)]
+        mean = jnp.exp(jnp.nan_to_num(algebra.total(logs, like) / count))
+        most = math.exp(SHRINKAGE_OF_MANY if sum(x.size for x in logs) > MANY else SHRINKAGE)
 
-        most = SHRINKAGE_OF_MANY if sum(x.size for x in logs) > MANY else SHRINKAGE
+        def entry(x: jax.Array, is_known: jax.Array) -> jax.Array:
+            centre = mean.astype(x.dtype)
+            return jnp.where(is_known, jnp.clip(centre, x / most, x * most), centre)
 
-        def entry(log: jax.Array, is_known: jax.Array) -> jax.Array:
-            centre = jnp.nan_to_num(mean).astype(log.dtype)
-            log = jnp.where(is_known, log, centre)
-            return jnp.exp(log - jnp.clip(log - centre, -most, most))
-
-        new = Diagonal(a, b, list(map(entry, logs, known)))
+        new = Diagonal(a, b, list(map(entry, fitted, known)))
         is_sound = (balance > 0) & (balance < jnp.inf)
         return jax.tree.map(lambda x, old: jnp.where(is_sound & jnp.isfinite(x), x, old), new, self)

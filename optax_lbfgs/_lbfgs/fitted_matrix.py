@@ -17,12 +17,14 @@ from optax_lbfgs._lbfgs.diagonal import Diagonal
 from optax_lbfgs._lbfgs.history import History, Pair
 from optax_lbfgs._lbfgs.scalar_matrix import ScalarMatrix, ScalarState
 from optax_lbfgs._tree import algebra
-from optax_lbfgs._tree.algebra import Tree
+from optax_lbfgs._tree.algebra import Tree, squares
 
-DECAY = 0.93
-WARM_UP = 20  # Pairs seen before P leaves the identity.
+WARM_UP = 8  # Pairs seen before P leaves the identity.
 _FLOOR = 1e-12  # Relative to the mean square entry, for directions that no pair has touched.
-_SHORTEST_PERIOD, _LONGEST_PERIOD = 10, 30
+_GRAM_DECAY = 0.93
+# The pairs that the squares remember. The Hessian changes fastest early in a run.
+_FIRST_SPAN, _NOISY_SPAN, _SPAN_PER_PAIR, _LONGEST_SPAN = 3.5, 14, 0.03, 50
+_TIE, _TIE_DECAY = 1e-4, 0.5  # See `in_eigenbases`.
 
 
 class Factors(NamedTuple):
@@ -46,8 +48,22 @@ class Block(NamedTuple):
 
     def refreshed(self, old: kronecker.Axes, new: kronecker.Axes) -> "Block":
         """With these factors in new bases, and the squares carried over."""
-        squares = (kronecker.carry_variance(old, new, x) for x in (self.s_squares, self.y_squares))
-        return Block(self.renewed(new).factors, *squares)
+        carried = (kronecker.carry_variance(old, new, x) for x in (self.s_squares, self.y_squares))
+        return Block(self.renewed(new).factors, *carried)
+
+    def measured(self, s: jax.Array, y: jax.Array, decay: jax.Array) -> "Block":
+        """With a rotated pair in the squares."""
+        both = (self.s_squares, s), (self.y_squares, y)
+        return Block(self.factors, *(decay.astype(x.dtype) * x + squares(v) for x, v in both))
+
+    def eigenvalues(self, floors: jax.Array, is_warm: jax.Array | bool = True) -> jax.Array:
+        """Those of P: sqrt(A / B), or one."""
+        a, b, floors = self.s_squares, self.y_squares, floors.astype(self.s_squares.dtype)
+        # Without a rotation no rounding leaks in, so a variable in its own unit needs no floor.
+        is_exact = (a > 0) & (b > 0) & (not any(self.factors))
+        a, b = (x + jnp.where(is_exact, 0, floors[i]) for i, x in enumerate((a, b)))
+        fitted = algebra.root_of_ratio(a, b)
+        return jnp.where(is_warm & (fitted > 0) & (fitted < jnp.inf), fitted, 1)
 
 
 class FittedState(NamedTuple):
@@ -78,20 +94,20 @@ class _Axes(NamedTuple):
 
     longest: float
     is_awake: jax.Array | None
+    period: jax.Array | int
 
     @classmethod
     def of(cls, state: FittedState, budget: Budget) -> "_Axes":
         grams = [(x.gram, b.s_squares.size) for b in state.blocks for x in b.factors if x]
         weights = sum(block.s_squares.size for block in state.blocks)
-        longest, delay = budget.plan(weights, [(len(gram), size) for gram, size in grams])
+        longest, delay, periods = budget.plan(weights, [(len(gram), size) for gram, size in grams])
         if not (dear := [gram for gram, _ in grams if len(gram) > longest]):
-            return cls(longest, None)
+            return cls(longest, None, periods[0])
         # Once begun they go on, also in a run that is resumed on another loss.
-        is_awake = jnp.stack([jnp.trace(gram).real > 0 for gram in dear]).any()
+        is_awake = jnp.stack([jnp.diagonal(gram).real.sum() > 0 for gram in dear]).any()
         if delay is not None:
-            period = _refresh_period(state.blocks)
-            is_awake |= state.absorbed // period >= round(delay / period)
-        return cls(longest, is_awake)
+            is_awake |= state.absorbed // periods[1] >= round(delay / periods[1])
+        return cls(longest, is_awake, jnp.where(is_awake, periods[1], periods[0]).astype(jnp.int32))
 
     def run(self, change: Callable[[Pick, Tree], Tree], carry: Tree) -> Tree:
         """`change` along the cheap axes, and then along the others if they are awake."""
@@ -156,34 +172,35 @@ class FittedMatrix(NamedTuple):
         # With s.y = 1, a long step and a short one teach as much.
         s, y = (to_layers(algebra.scale(pair.sy**-0.5, x), self.layout) for x in (pair.s, pair.y))
         checks.same_layers([x.shape for x in y], [x.y_squares.shape for x in state.blocks])
-        axes = _Axes.of(state, self.budget)
+        axes, age = _Axes.of(state, self.budget), state.absorbed.astype(pair.sy.dtype)
+        # Pairs from a loss without a price may be noisy.
+        span = (_FIRST_SPAN if self.budget.loss else _NOISY_SPAN) + _SPAN_PER_PAIR * age
+        decay = 1 - 1 / jnp.minimum(span, _LONGEST_SPAN)
+        mean_squares = jnp.stack([pair.ss, pair.yy]) / pair.sy / sum(layer.size for layer in y)
+        floors = decay * state.floors + _FLOOR * mean_squares
+
+        # A pair is measured before it turns the bases, which would otherwise flatter themselves.
+        turned = [axes.turned(kronecker.rotate, state.blocks, x) for x in (s, y)]
+        blocks = [Block.measured(*row, decay) for row in zip(state.blocks, *turned, strict=True)]
+        values = [block.eigenvalues(floors, state.absorbed >= WARM_UP) for block in blocks]
+        scale = 1 / algebra.dot(values, list(map(squares, turned[1])), pair.sy)
 
         def accumulate(pick: Pick, blocks: list[Block]) -> list[Block]:
             pairs = zip(blocks, y, strict=True)
-            return [b.renewed(kronecker.accumulate(pick(b), matrix, DECAY)) for b, matrix in pairs]
+            return [b.renewed(kronecker.accumulate(pick(b), x, _GRAM_DECAY)) for b, x in pairs]
 
         def refresh(pick: Pick, blocks: list[Block]) -> list[Block]:
             old = list(map(pick, blocks))
-            return list(map(Block.refreshed, blocks, old, kronecker.in_eigenbases(old)))
+            new = kronecker.in_eigenbases(old, _TIE * _TIE_DECAY**age)
+            return list(map(Block.refreshed, blocks, old, new))
 
-        blocks = axes.run(accumulate, state.blocks)
-        # Not at the first pair: most eigenvectors of so thin a Gram matrix are rounding noise.
-        due = state.absorbed % _refresh_period(blocks) == _SHORTEST_PERIOD - 1
-        blocks = algebra.when(due, functools.partial(axes.run, refresh), blocks)
-        s_squares, y_squares = (
-            [jnp.abs(m) ** 2 for m in axes.turned(kronecker.rotate, blocks, x)] for x in (s, y)
-        )
-        blocks = [
-            Block(block.factors, DECAY * block.s_squares + a, DECAY * block.y_squares + b)
-            for block, a, b in zip(blocks, s_squares, y_squares, strict=True)
-        ]
-        mean_squares = jnp.stack([pair.ss, pair.yy]) / pair.sy / sum(layer.size for layer in y)
-        state = state._replace(
-            blocks=blocks,
-            floors=DECAY * state.floors + _FLOOR * mean_squares,
+        blocks, due = axes.run(accumulate, blocks), state.absorbed % axes.period == 1
+        return state._replace(
+            scale=scale,
+            blocks=algebra.when(due, functools.partial(axes.run, refresh), blocks),
+            floors=floors,
             absorbed=optax.safe_increment(state.absorbed),
         )
-        return state._replace(scale=1 / algebra.dot(_eigenvalues(state, True), y_squares, pair.sy))
 
     def apply(
         self, state: FittedState, history: History, vector: Tree, yv: jax.Array, weights: jax.Array
@@ -195,7 +212,9 @@ class FittedMatrix(NamedTuple):
             scalar = ScalarState(state.scale, state.yy)
             return ScalarMatrix().apply(scalar, history, vector, yv, weights)
         axes, q = _Axes.of(state, self.budget), history.add_y(vector, -weights)
-        values = algebra.scale(state.scale, _eigenvalues(state, jnp.any(history.rho > 0)))
+        is_warm = jnp.any(history.rho > 0) & (state.absorbed > WARM_UP)
+        values = [block.eigenvalues(state.floors, is_warm) for block in state.blocks]
+        values = algebra.scale(state.scale, values)
         layers = axes.turned(kronecker.rotate, state.blocks, to_layers(q, self.layout))
         layers = [layer * x.astype(layer.dtype) for layer, x in zip(layers, values, strict=True)]
         layers = axes.turned(kronecker.unrotate, state.blocks, layers)
@@ -210,25 +229,3 @@ def _empty_blocks(params: Tree, layout: Layout) -> list[Block]:
         return Block(factors, *(jnp.zeros(matrix.shape, matrix.real.dtype) for _ in "sy"))
 
     return list(map(block, to_layers(params, layout)))
-
-
-def _refresh_period(blocks: list[Block]) -> int:
-    """Pairs between two refreshes: more for long axes, whose eigenvectors cost more."""
-    longest = max((len(factor.gram) for b in blocks for factor in b.factors if factor), default=0)
-    return min(max(_SHORTEST_PERIOD, longest // 8), _LONGEST_PERIOD)
-
-
-def _eigenvalues(state: FittedState, has_pairs: jax.Array | bool) -> list[jax.Array]:
-    """Those of P, which is the identity while it warms up and while the history is empty."""
-
-    def values(block: Block) -> jax.Array:
-        floors = state.floors.astype(block.s_squares.dtype)
-        squares = block.s_squares, block.y_squares
-        # Without a rotation no rounding leaks in, so a variable in its own unit needs no floor.
-        is_exact = (squares[0] > 0) & (squares[1] > 0) & (not any(block.factors))
-        a, b = (x + jnp.where(is_exact, 0, floors[i]) for i, x in enumerate(squares))
-        fitted = jnp.sqrt(a) / jnp.sqrt(b)
-        known = has_pairs & (state.absorbed > WARM_UP) & (fitted > 0) & (fitted < jnp.inf)
-        return jnp.where(known, fitted, 1)
-
-    return list(map(values, state.blocks))

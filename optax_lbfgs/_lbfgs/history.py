@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from optax_lbfgs._tree import algebra, stacks
+from optax_lbfgs._tree import algebra, rows, stacks
 from optax_lbfgs._tree.algebra import Tree
 
 
@@ -44,7 +44,7 @@ class History(NamedTuple):
 
     Attributes:
         pairs: A stack of 2h rows, with slot i's s in row 2i and its y in row 2i + 1. One
-            buffer for both lets one pass take all products with a vector.
+            buffer for both lets one product take all of a small leaf's.
         rho: 1 / (s_i . y_i), and zero in an empty slot.
         sy: `sy[i, j]` is s_i . y_j if slot i is older than slot j, and zero otherwise.
         newest: The slot written last.
@@ -73,21 +73,20 @@ class History(NamedTuple):
 
     def products(self, vector: Tree) -> tuple[jax.Array, jax.Array]:
         """S^T v and Y^T v."""
-        both = algebra.dots(self.pairs, vector, jnp.zeros_like(self.sy, shape=2 * len(self.sy)))
-        return both.reshape(-1, 2)[:, 0], both.reshape(-1, 2)[:, 1]
+        return rows.products(self.pairs, vector, self.rho)
 
     def add_y(self, vector: Tree, weights: jax.Array) -> Tree:
         """v + Y weights."""
-        return algebra.add_rows(vector, weights, self.pairs, first=1)
+        return rows.add(vector, weights, self.pairs, first=1)
 
     def push(self, pair: Pair, sy: jax.Array) -> "History":
         """Writes a sound pair over the oldest one. `sy` is the old S^T y."""
         slot = self.slot_after(1)
 
-        def write(rows: jax.Array, s: jax.Array, y: jax.Array) -> jax.Array:
-            both = jnp.stack([s, y]).astype(rows.dtype)
+        def write(stack: jax.Array, s: jax.Array, y: jax.Array) -> jax.Array:
+            both = jnp.stack([s, y]).astype(stack.dtype)
             return jax.lax.dynamic_update_slice_in_dim(
-                rows, both, 2 * slot, 0, allow_negative_indices=False
+                stack, both, 2 * slot, 0, allow_negative_indices=False
             )
 
         pairs = algebra.map_leaves(write, self.pairs, pair.s, pair.y)
@@ -122,7 +121,7 @@ class History(NamedTuple):
         a = rho * jax.lax.fori_loop(*bounds, newest_first, sv)
         r, yr = initial(vector, yv, a)
         b = rho * jax.lax.fori_loop(*bounds, oldest_first, yr)
-        return algebra.add_rows(r, a - b, self.pairs, first=0)
+        return rows.add(r, a - b, self.pairs, first=0)
 
 
 class OrderedHistory(History):
@@ -132,8 +131,8 @@ class OrderedHistory(History):
     """
 
     def push(self, pair: Pair, sy: jax.Array) -> "OrderedHistory":
-        def write(rows: jax.Array, s: jax.Array, y: jax.Array) -> jax.Array:
-            return jnp.concatenate([rows[2:], jnp.stack([s, y]).astype(rows.dtype)])
+        def write(stack: jax.Array, s: jax.Array, y: jax.Array) -> jax.Array:
+            return jnp.concatenate([stack[2:], jnp.stack([s, y]).astype(stack.dtype)])
 
         pairs = algebra.map_leaves(write, self.pairs, pair.s, pair.y)
         return self._replace(pairs=pairs, rho=jnp.append(self.rho[1:], 1 / pair.sy))

@@ -172,19 +172,23 @@ class Searcher(NamedTuple):
         old = state.direction if attempt is None else state.direction.forget_if(is_retry)
         step, new = self.direction().update(vector, old, params, grad=gradient)
 
-        # Without a pair, a step moves a network by at most one in all, as in optax, and other
-        # variables by up to one each, whatever the scale of the loss.
-        if isinstance(self.linesearch, Wolfe) and not is_network(params):
-            first = unit = 1 / algebra.largest(step, like)
-        else:
-            unit = jax.lax.rsqrt(algebra.dot(step, step, like))
-            first = jnp.minimum(unit, size)
-        first = first if self.scale_first_step else size
-        first = jnp.where(is_retry, unit, first)
-        is_bare = (new.pair_report().pairs_in_use == 0) & jnp.isfinite(first)
-        step = algebra.scale(jnp.where(is_bare, first, size), step)
-        if attempt is not None:
-            step = algebra.when(attempt == _RELATIVE, lambda _: _relative(params, vector), step)
+        def first_step(step: Tree) -> Tree:
+            """Without a pair, it moves a network by at most one in all, as in optax, and other
+            variables by up to one each, whatever the scale of the loss."""
+            if isinstance(self.linesearch, Wolfe) and not is_network(params):
+                first = unit = 1 / algebra.largest(step, like)
+            else:
+                unit = jax.lax.rsqrt(algebra.dot(step, step, like))
+                first = jnp.minimum(unit, size)
+            first = jnp.where(is_retry, unit, first if self.scale_first_step else size)
+            step = algebra.scale(jnp.where(jnp.isfinite(first), first, size), step)
+            if attempt is None:
+                return step
+            return algebra.when(attempt == _RELATIVE, lambda _: _relative(params, vector), step)
+
+        is_bare = new.pair_report().pairs_in_use == 0
+        step = algebra.scale(jnp.where(is_bare, 1, size), step)
+        step = algebra.when(is_bare, first_step, step, algebra.is_tiny(params))
         step = optax.scale_by_learning_rate(self.learning_rate).update(step, state.rate)[0]
         step = jax.tree.map(lambda x: jnp.where(new.skips.consecutive == 0, x, 0), step)
         return step, state._replace(direction=new)

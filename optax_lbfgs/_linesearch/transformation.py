@@ -138,29 +138,30 @@ def _step(
     up or clears its history, a step evaluates its first point for itself.
     """
     start = box.clip(params)
-    is_outside = ~algebra.equal(start, params)
+    is_outside = jnp.zeros_like(state.failed)
     if box:
-        source = state.direction.source
+        is_outside, source = ~algebra.equal(start, params), state.direction.source
         start = box.snap(start, optax.tree.where(state.count > 0, source.x, start))
     vector = _guarded(updates, box.project(here.gradient, start), here.loss)
     is_usable = jnp.isfinite(here.loss + algebra.largest(vector, here.loss))
 
     def turn(old: _Turn) -> _Turn:
         descent, ended = searcher.advance(evaluate, box, old.descent, old.refresh, old.vector)
-        is_stale = old.refresh & _differs(descent.here, old.descent.here)
         has_failed = (descent.search.attempt > 0) | (ended & algebra.equal(descent.params, start))
         refresh = has_failed & is_usable & ~old.is_checked & ~old.refresh
+        new = _Turn(descent, old.vector, refresh, old.is_checked | old.refresh, ended | old.ended)
+        return algebra.when(old.refresh, checked, new)
 
-        def start_again(carry: tuple[Descent, Tree]) -> tuple[Descent, Tree]:
-            again = carry[0]._replace(
-                state=carry[0].state.on_new_loss(), search=Search.none(params, here.loss)
-            )
-            gradient = box.project(again.here.gradient, start)
-            return again, _guarded(gradient, gradient, here.loss)
-
-        descent, vector = algebra.when(is_stale, start_again, (descent, old.vector))
-        ended = (ended | old.ended) & ~is_stale
-        return _Turn(descent, vector, refresh, old.is_checked | old.refresh, ended)
+    def checked(turn: _Turn) -> _Turn:
+        """If the caller's loss was stale, the step starts again."""
+        descent, own = turn.descent, box.project(turn.descent.here.gradient, start)
+        search = descent.search._replace(attempt=jnp.zeros_like(descent.search.attempt))
+        again = turn._replace(
+            descent=descent._replace(state=descent.state.on_new_loss(), search=search),
+            vector=_guarded(own, own, here.loss),
+            ended=jnp.zeros_like(turn.ended),
+        )
+        return algebra.where(_differs(descent.here, here), again, turn)
 
     # Every search would fail again, just as it did, on the same loss at the same point.
     is_stuck = state.failed & (here.loss == state.search.value) & is_usable & ~is_outside

@@ -27,8 +27,6 @@ _JOINED = 24
 # Up to so many entries, rare work is done at every step, and selected. Under `vmap`,
 # a branch would cost many times more than it saves.
 _TINY = 8
-# Rows added in one pass. With many more, memory no longer streams.
-_BLOCK = 10
 
 
 def widen(x: jax.Array) -> jax.Array:
@@ -103,6 +101,11 @@ def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
 def squares(x: jax.Array) -> jax.Array:
     """The squared modulus of each entry."""
     return (x * x.conj()).real
+
+
+def root_of_ratio(a: jax.Array, b: jax.Array) -> jax.Array:
+    """sqrt(a / b). Only float64 has the range for the ratio, and only there are two roots slow."""
+    return jnp.sqrt(a / b) if a.dtype == jnp.float64 else jnp.sqrt(a) / jnp.sqrt(b)
 
 
 def difference(a: Tree, b: Tree) -> Tree:
@@ -195,35 +198,6 @@ def derivative(function: Callable[[Tree], Tree], point: Tree, vector: Tree) -> T
 def blend(decay: jax.Array, old: Tree, new: Tree) -> Tree:
     """decay * old + (1 - decay) * new."""
     return map_leaves(jnp.add, scale(decay, old), scale(1 - decay, new))
-
-
-def add_rows(vector: Tree, weights: jax.Array, stack: Tree, first: int) -> Tree:
-    """vector + sum of weights[i] * stack[first + 2i].
-
-    The last block of terms is written out, so that it fuses with what comes next. Any
-    blocks before it run in a loop, which keeps the time linear and the compile time flat.
-    """
-
-    def add(vector: Tree, start: jax.Array | int, count: int) -> Tree:
-        some = jax.lax.dynamic_slice_in_dim(weights, start, count)
-        return map_leaves(lambda x, rows: _add(x, some, rows, first + 2 * start), vector, stack)
-
-    vector, blocks = jax.tree.map(widen, vector), (len(weights) - 1) // _BLOCK
-    if blocks:
-        vector = jax.lax.fori_loop(0, blocks, lambda k, v: add(v, k * _BLOCK, _BLOCK), vector)
-    return add(vector, blocks * _BLOCK, len(weights) - blocks * _BLOCK)
-
-
-@jax.jit
-def _add(x: jax.Array, weights: jax.Array, rows: jax.Array, start: jax.Array | int) -> jax.Array:
-    # XLA's CPU backend slices half-precision floats by widening the whole stack, so slice bits.
-    raw = rows.view(jnp.uint16) if rows.dtype.itemsize == 2 else rows
-    for i, weight in enumerate(weights):
-        row = jax.lax.dynamic_index_in_dim(
-            raw, start + 2 * i, keepdims=False, allow_negative_indices=False
-        )
-        x += weight.astype(x.dtype) * row.view(rows.dtype).astype(x.dtype)
-    return x
 
 
 def when(
