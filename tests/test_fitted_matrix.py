@@ -36,16 +36,15 @@ class LiteralBlock:
         self.a, self.b = np.zeros((2, rows * columns))
 
     def absorb(self, s, y, count):
-        decay, matrix = 1 - 1 / (14 + 0.03 * count), y.reshape(self.shape)
-        self.a = decay * self.a + (self.basis.T @ s) ** 2
-        self.b = decay * self.b + (self.basis.T @ y) ** 2
-        self.curvature = y @ self.matrix() @ y
+        decay, matrix = min(1 - 1 / (3.5 + 0.05 * count), 0.93), y.reshape(self.shape)
         self.left = 0.93 * self.left + matrix @ matrix.T
         self.right = 0.93 * self.right + matrix.T @ matrix
-        if count % 8 == 1:
+        if count % 2 == 1:
             basis = np.kron(eigenvectors(self.left, count), eigenvectors(self.right, count))
             change = (basis.T @ self.basis) ** 2
             self.basis, self.a, self.b = basis, change @ self.a, change @ self.b
+        self.a = decay * self.a + (self.basis.T @ s) ** 2
+        self.b = decay * self.b + (self.basis.T @ y) ** 2
 
     def matrix(self):
         return self.basis * np.sqrt(self.a / self.b) @ self.basis.T
@@ -57,7 +56,8 @@ def eigenvectors(gram, count):
 
 
 def test_h_matches_dense_matrices():
-    shapes, part = [(2, 2, 3), (3, 3), ()], fitted_matrix.FittedMatrix()
+    shapes = [(2, 2, 3), (3, 3), ()]
+    part = fitted_matrix.FittedMatrix(budget=Budget(Cost(1e9, 0, True)))
     blocks, ends = [LiteralBlock(4, 3), LiteralBlock(3, 3), LiteralBlock(1, 1)], [12, 21]
 
     def tree(vector):
@@ -78,11 +78,9 @@ def test_h_matches_dense_matrices():
         parts = (np.split(x / np.sqrt(s @ y), ends) for x in (s, y))
         for block, s_part, y_part in zip(blocks, *parts, strict=True):
             block.absorb(s_part, y_part, count)
-        initial = None
-        if len(pairs) > fitted_matrix.WARM_UP:
-            initial = scipy.linalg.block_diag(*(block.matrix() for block in blocks))
-            initial /= sum(block.curvature for block in blocks)
-        expected = literal.dense_matrix(pairs[-4:], 22, initial) @ vector
+        warm = len(pairs) > fitted_matrix.WARM_UP
+        shape = scipy.linalg.block_diag(*(block.matrix() for block in blocks)) if warm else None
+        expected = literal.dense_matrix(pairs[-4:], 22, shape) @ vector
         np.testing.assert_allclose(flat(multiply(memory, tree(vector))), expected, atol=1e-8)
 
 

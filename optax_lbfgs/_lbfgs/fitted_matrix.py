@@ -21,9 +21,9 @@ from optax_lbfgs._tree.algebra import Tree, squares
 
 WARM_UP = 8  # Pairs seen before P leaves the identity.
 _FLOOR = 1e-12  # Relative to the mean square entry, for directions that no pair has touched.
-_GRAM_DECAY = 0.93
-# The pairs that the squares remember. The Hessian changes fastest early in a run.
-_FIRST_SPAN, _NOISY_SPAN, _SPAN_PER_PAIR, _LONGEST_SPAN = 3.5, 14, 0.03, 50
+DECAY = 0.93
+# The pairs that the squares remember at first, when the Hessian changes fastest.
+_FIRST_SPAN, _SPAN_PER_PAIR = 3.5, 0.05
 _TIE, _TIE_DECAY = 1e-4, 0.5  # See `in_eigenbases`.
 
 
@@ -173,31 +173,30 @@ class FittedMatrix(NamedTuple):
         s, y = (to_layers(algebra.scale(pair.sy**-0.5, x), self.layout) for x in (pair.s, pair.y))
         checks.same_layers([x.shape for x in y], [x.y_squares.shape for x in state.blocks])
         axes, age = _Axes.of(state, self.budget), state.absorbed.astype(pair.sy.dtype)
-        # Pairs from a loss without a price may be noisy.
-        span = (_FIRST_SPAN if self.budget.loss else _NOISY_SPAN) + _SPAN_PER_PAIR * age
-        decay = 1 - 1 / jnp.minimum(span, _LONGEST_SPAN)
-        mean_squares = jnp.stack([pair.ss, pair.yy]) / pair.sy / sum(layer.size for layer in y)
-        floors = decay * state.floors + _FLOOR * mean_squares
-
-        # A pair is measured before it turns the bases, which would otherwise flatter themselves.
-        turned = [axes.turned(kronecker.rotate, state.blocks, x) for x in (s, y)]
-        blocks = [Block.measured(*row, decay) for row in zip(state.blocks, *turned, strict=True)]
-        values = [block.eigenvalues(floors, state.absorbed >= WARM_UP) for block in blocks]
-        scale = 1 / algebra.dot(values, list(map(squares, turned[1])), pair.sy)
 
         def accumulate(pick: Pick, blocks: list[Block]) -> list[Block]:
             pairs = zip(blocks, y, strict=True)
-            return [b.renewed(kronecker.accumulate(pick(b), x, _GRAM_DECAY)) for b, x in pairs]
+            return [b.renewed(kronecker.accumulate(pick(b), matrix, DECAY)) for b, matrix in pairs]
 
         def refresh(pick: Pick, blocks: list[Block]) -> list[Block]:
             old = list(map(pick, blocks))
             new = kronecker.in_eigenbases(old, _TIE * _TIE_DECAY**age)
             return list(map(Block.refreshed, blocks, old, new))
 
-        blocks, due = axes.run(accumulate, blocks), state.absorbed % axes.period == 1
+        blocks, due = axes.run(accumulate, state.blocks), state.absorbed % axes.period == 1
+        blocks = algebra.when(due, functools.partial(axes.run, refresh), blocks)
+
+        # Pairs from a loss without a price may be noisy.
+        span = _FIRST_SPAN + _SPAN_PER_PAIR * age if self.budget.loss else jnp.inf
+        decay = jnp.minimum(1 - 1 / span, algebra.setting(DECAY, age))
+        s, y = (axes.turned(kronecker.rotate, blocks, x) for x in (s, y))
+        blocks = [Block.measured(*row, decay) for row in zip(blocks, s, y, strict=True)]
+        mean_squares = jnp.stack([pair.ss, pair.yy]) / pair.sy / sum(layer.size for layer in y)
+        floors = decay * state.floors + _FLOOR * mean_squares
+        values = [block.eigenvalues(floors, state.absorbed >= WARM_UP) for block in blocks]
         return state._replace(
-            scale=scale,
-            blocks=algebra.when(due, functools.partial(axes.run, refresh), blocks),
+            scale=1 / algebra.dot(values, list(map(squares, y)), pair.sy),
+            blocks=blocks,
             floors=floors,
             absorbed=optax.safe_increment(state.absorbed),
         )

@@ -5,13 +5,14 @@ from fractions import Fraction
 import numpy as np
 
 
-def dense_matrix(pairs, size, initial=None):
-    """H by eq. 3.2, from `initial` or else from eq. 3.5's multiple of the identity."""
+def dense_matrix(pairs, size, shape=None):
+    """H by eqs. 3.2 and 3.5, from a multiple of `shape` (by default, of the identity)."""
     if not pairs:
         return np.eye(size)
     s, y = pairs[-1]
     identity = np.eye(size, dtype=s.dtype)
-    matrix = (y @ s) / (y @ y) * identity if initial is None else initial
+    shape = identity if shape is None else shape
+    matrix = (y @ s) / (y @ shape @ y) * shape
     for s, y in pairs:
         v = identity - np.outer(y, s) / (y @ s)
         matrix = v.T @ matrix @ v + np.outer(s, s) / (y @ s)
