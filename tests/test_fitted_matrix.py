@@ -168,6 +168,8 @@ def test_an_axis_that_waits_is_as_if_it_had_no_factor_until_it_wakes():
     hessian = (lambda root: root @ root.T)(random.normal(size=(96, 150)))
 
     class Planned(Budget):
+        is_grid = False
+
         def plan(self, weights, axes):
             return self.loss
 

@@ -39,6 +39,11 @@ class Budget:
 
     loss: Cost | None = None
 
+    @property
+    def is_grid(self) -> bool:
+        """A loss without a matrix product has no layers: its matrices are images or grids."""
+        return self.loss is not None and not self.loss.has_products
+
     def plan(self, weights: int, axes: list[tuple[int, int]]) -> Plan:
         """For axes given by their length and by their layer's size."""
 
@@ -56,8 +61,7 @@ class Budget:
         step = self.loss.flops + _HISTORY * weights
         longest = max([_ALWAYS, *(n for n, _ in axes if flops(n) <= _SHARE * step)])
         periods = period(longest, step), period(math.inf, step)
-        # A loss without a matrix product has no layers: its matrices are images or grids.
-        if not self.loss.has_products:
+        if self.is_grid:
             return Plan(longest, None, periods)
         return Plan(longest, _PATIENCE * _coarse(flops(math.inf) / step or 1), periods)
 

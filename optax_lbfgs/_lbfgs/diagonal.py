@@ -1,10 +1,10 @@
 """A diagonal D with D y close to s, which learns the unit of each variable from the pairs."""
 
-import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from optax_lbfgs._lbfgs.history import Pair
 from optax_lbfgs._tree import algebra
@@ -14,6 +14,15 @@ DECAY = 0.97
 # Each log D_i moves this far towards their mean. Where all variables have one scale, as on a
 # grid, D then stays close to a multiple of the identity. Among many, more stray by chance.
 SHRINKAGE, SHRINKAGE_OF_MANY, MANY = 0.3, 0.7, 1000
+# The first pairs show little but chance, so there it moves further, by half as much at each pair.
+# Up to `FEW` variables, a slower start would cost more than the noise.
+FIRST_SHRINKAGE, FEW = 10, 100
+
+
+def shrunk(x: jax.Array, centre: jax.Array, factor: ArrayLike) -> jax.Array:
+    """Each positive entry, moved towards `centre` by up to this factor."""
+    factor = algebra.setting(factor, x)
+    return jnp.clip(centre.astype(x.dtype), x / factor, x * factor)
 
 
 class Diagonal(NamedTuple):
@@ -39,8 +48,8 @@ class Diagonal(NamedTuple):
         """D v."""
         return algebra.map_leaves(lambda x, d: x * d.astype(x.dtype), vector, self.entries)
 
-    def absorb(self, pair: Pair) -> "Diagonal":
-        """Learns from a pair, scaled so that s.y = 1 and y.Dy = s.s/D.
+    def absorb(self, pair: Pair, earlier: jax.Array) -> "Diagonal":
+        """Learns from a pair after so many `earlier` ones, scaled so that s.y = 1 and y.Dy = s.s/D.
 
         So every pair teaches as much, whatever its length and the loss's size where it was taken.
         """
@@ -64,11 +73,13 @@ class Diagonal(NamedTuple):
         count = algebra.total([k.astype(like.dtype) for k in known], like)
         logs = [jnp.log(jnp.where(k, x, 1)) for k, x in zip(known, fitted, strict=True)]
         mean = jnp.exp(jnp.nan_to_num(algebra.total(logs, like) / count))
-        most = math.exp(SHRINKAGE_OF_MANY if sum(x.size for x in logs) > MANY else SHRINKAGE)
+        size = sum(x.size for x in logs)
+        most: Any = SHRINKAGE_OF_MANY if size > MANY else SHRINKAGE
+        if size > FEW:
+            most += FIRST_SHRINKAGE * 0.5 ** earlier.astype(like.dtype)
 
         def entry(x: jax.Array, is_known: jax.Array) -> jax.Array:
-            centre = mean.astype(x.dtype)
-            return jnp.where(is_known, jnp.clip(centre, x / most, x * most), centre)
+            return jnp.where(is_known, shrunk(x, mean, jnp.exp(most)), mean.astype(x.dtype))
 
         new = Diagonal(a, b, list(map(entry, fitted, known)))
         is_sound = (balance > 0) & (balance < jnp.inf)

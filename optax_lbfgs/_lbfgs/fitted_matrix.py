@@ -13,7 +13,7 @@ from optax_lbfgs._kronecker import factors as kronecker
 from optax_lbfgs._kronecker.budget import Budget
 from optax_lbfgs._kronecker.layers import from_layers, is_network, layer_factors, to_layers
 from optax_lbfgs._kronecker.layout import Layout
-from optax_lbfgs._lbfgs.diagonal import Diagonal
+from optax_lbfgs._lbfgs.diagonal import Diagonal, shrunk
 from optax_lbfgs._lbfgs.history import History, Pair
 from optax_lbfgs._lbfgs.scalar_matrix import ScalarMatrix, ScalarState
 from optax_lbfgs._tree import algebra
@@ -24,6 +24,7 @@ _FLOOR = 1e-12  # Relative to the mean square entry, for directions that no pair
 DECAY = 0.93
 # The pairs that the squares remember at first, when the Hessian changes fastest.
 _FIRST_SPAN, _SPAN_PER_PAIR = 3.5, 0.05
+_GRID_SHRINKAGE = 2  # On a grid most entries of P differ only by chance.
 _TIE, _TIE_DECAY = 1e-4, 0.5  # See `in_eigenbases`.
 
 
@@ -56,13 +57,15 @@ class Block(NamedTuple):
         both = (self.s_squares, s), (self.y_squares, y)
         return Block(self.factors, *(decay.astype(x.dtype) * x + squares(v) for x, v in both))
 
-    def eigenvalues(self, floors: jax.Array, is_warm: jax.Array | bool = True) -> jax.Array:
+    def eigenvalues(self, floors: jax.Array, is_warm: jax.Array, budget: Budget) -> jax.Array:
         """Those of P: sqrt(A / B), or one."""
         a, b, floors = self.s_squares, self.y_squares, floors.astype(self.s_squares.dtype)
         # Without a rotation no rounding leaks in, so a variable in its own unit needs no floor.
         is_exact = (a > 0) & (b > 0) & (not any(self.factors))
         a, b = (x + jnp.where(is_exact, 0, floors[i]) for i, x in enumerate((a, b)))
         fitted = algebra.root_of_ratio(a, b)
+        if budget.is_grid:  # The floors' ratio is that of the mean squares.
+            fitted = shrunk(fitted, algebra.root_of_ratio(*floors), _GRID_SHRINKAGE)
         return jnp.where(is_warm & (fitted > 0) & (fitted < jnp.inf), fitted, 1)
 
 
@@ -83,6 +86,11 @@ class FittedState(NamedTuple):
     blocks: Any
     floors: jax.Array
     absorbed: jax.Array
+
+    def guessed(self, entries: list[jax.Array]) -> "FittedState":
+        """With this diagonal, which is trusted as one that many pairs have shown."""
+        absorbed = jnp.full_like(self.absorbed, checks.MAX_COUNT)
+        return self._replace(blocks=Diagonal.guessed(entries), absorbed=absorbed)
 
 
 # Keeps some of a block's factors, and puts None for the others.
@@ -162,9 +170,12 @@ class FittedMatrix(NamedTuple):
 
     def absorb(self, state: FittedState, pair: Pair, slot: jax.Array, yy: jax.Array) -> FittedState:
         if isinstance(state.blocks, Diagonal):
-            diagonal, y = state.blocks.absorb(pair), algebra.scale(jax.lax.rsqrt(pair.sy), pair.y)
+            diagonal = state.blocks.absorb(pair, state.absorbed)
+            y = algebra.scale(jax.lax.rsqrt(pair.sy), pair.y)
             return state._replace(
-                scale=1 / algebra.dot(y, diagonal.times(y), pair.sy), blocks=diagonal
+                scale=1 / algebra.dot(y, diagonal.times(y), pair.sy),
+                blocks=diagonal,
+                absorbed=optax.safe_increment(state.absorbed),
             )
         if not isinstance(state.blocks, list):
             scalar = ScalarMatrix().absorb(ScalarState(state.scale, state.yy), pair, slot, yy)
@@ -193,7 +204,7 @@ class FittedMatrix(NamedTuple):
         blocks = [Block.measured(*row, decay) for row in zip(blocks, s, y, strict=True)]
         mean_squares = jnp.stack([pair.ss, pair.yy]) / pair.sy / sum(layer.size for layer in y)
         floors = decay * state.floors + _FLOOR * mean_squares
-        values = [block.eigenvalues(floors, state.absorbed >= WARM_UP) for block in blocks]
+        values = [b.eigenvalues(floors, state.absorbed >= WARM_UP, self.budget) for b in blocks]
         return state._replace(
             scale=1 / algebra.dot(values, list(map(squares, y)), pair.sy),
             blocks=blocks,
@@ -212,7 +223,7 @@ class FittedMatrix(NamedTuple):
             return ScalarMatrix().apply(scalar, history, vector, yv, weights)
         axes, q = _Axes.of(state, self.budget), history.add_y(vector, -weights)
         is_warm = jnp.any(history.rho > 0) & (state.absorbed > WARM_UP)
-        values = [block.eigenvalues(state.floors, is_warm) for block in state.blocks]
+        values = [block.eigenvalues(state.floors, is_warm, self.budget) for block in state.blocks]
         values = algebra.scale(state.scale, values)
         layers = axes.turned(kronecker.rotate, state.blocks, to_layers(q, self.layout))
         layers = [layer * x.astype(layer.dtype) for layer, x in zip(layers, values, strict=True)]

@@ -17,7 +17,6 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import Partial
 
-from optax_lbfgs._lbfgs.diagonal import Diagonal
 from optax_lbfgs._lbfgs.fitted_matrix import FittedMatrix
 from optax_lbfgs._lbfgs.safeguards import CautiousTest
 from optax_lbfgs._lbfgs.sources import RawGradients
@@ -152,7 +151,7 @@ class Probe(NamedTuple):
         following = algebra.where(phase >= Phase.DESCENT.value, point, following)
 
         memory = state.direction.memory
-        initial = memory.initial._replace(blocks=Diagonal.guessed(nudge.inverse_curvatures()))
+        initial = memory.initial.guessed(nudge.inverse_curvatures())
         state = state._replace(
             direction=state.direction._replace(memory=memory._replace(initial=initial))
         )
