@@ -14,9 +14,9 @@ DECAY = 0.97
 # Each log D_i moves this far towards their mean. Where all variables have one scale, as on a
 # grid, D then stays close to a multiple of the identity. Among many, more stray by chance.
 SHRINKAGE, SHRINKAGE_OF_MANY, MANY = 0.3, 0.7, 1000
-# The first pairs show little but chance, so there it moves further, by half as much at each pair.
-# Up to `FEW` variables, a slower start would cost more than the noise.
-FIRST_SHRINKAGE, FEW = 10, 100
+# Chance alone gives the first log D a variance of up to 2.5. Under twice that, they move further,
+# by half as much at each pair. `FEW` variables are too few to tell.
+FIRST_SHRINKAGE, CHANCE, FEW = 10, 5, 100
 
 
 def shrunk(x: jax.Array, centre: jax.Array, factor: ArrayLike) -> jax.Array:
@@ -49,7 +49,7 @@ class Diagonal(NamedTuple):
         return algebra.map_leaves(lambda x, d: x * d.astype(x.dtype), vector, self.entries)
 
     def absorb(self, pair: Pair, earlier: jax.Array) -> "Diagonal":
-        """Learns from a pair after so many `earlier` ones, scaled so that s.y = 1 and y.Dy = s.s/D.
+        """Learns from a pair, scaled so that s.y = 1 and y.Dy = s.s/D. `earlier` counts the others.
 
         So every pair teaches as much, whatever its length and the loss's size where it was taken.
         """
@@ -72,14 +72,16 @@ class Diagonal(NamedTuple):
         known = [(x > 0) & (x < jnp.inf) for x in fitted]
         count = algebra.total([k.astype(like.dtype) for k in known], like)
         logs = [jnp.log(jnp.where(k, x, 1)) for k, x in zip(known, fitted, strict=True)]
-        mean = jnp.exp(jnp.nan_to_num(algebra.total(logs, like) / count))
+        mean = jnp.nan_to_num(algebra.total(logs, like) / count)
         size = sum(x.size for x in logs)
         most: Any = SHRINKAGE_OF_MANY if size > MANY else SHRINKAGE
         if size > FEW:
-            most += FIRST_SHRINKAGE * 0.5 ** earlier.astype(like.dtype)
+            is_chance = algebra.dot(logs, logs, like) / count - mean**2 < CHANCE
+            most += jnp.where(is_chance, FIRST_SHRINKAGE * 0.5 ** earlier.astype(like.dtype), 0)
 
         def entry(x: jax.Array, is_known: jax.Array) -> jax.Array:
-            return jnp.where(is_known, shrunk(x, mean, jnp.exp(most)), mean.astype(x.dtype))
+            centre = jnp.exp(mean).astype(x.dtype)
+            return jnp.where(is_known, shrunk(x, centre, jnp.exp(most)), centre)
 
         new = Diagonal(a, b, list(map(entry, fitted, known)))
         is_sound = (balance > 0) & (balance < jnp.inf)
