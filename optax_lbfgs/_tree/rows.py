@@ -19,7 +19,8 @@ def products(stack: Tree, vector: Tree, like: jax.Array) -> tuple[jax.Array, jax
     halves, stacks, vectors = [jnp.zeros_like(like)] * 2, [], []
     is_apart = kernel.is_available() and len(like) <= _BLOCK
     for rows, x in zip(jax.tree.leaves(stack), jax.tree.leaves(vector), strict=True):
-        if is_apart and x.size >= _LARGE and jax.typeof(x).sharding.mesh.empty:
+        gains = x.size >= _LARGE and rows.dtype.itemsize > 2  # The library is as fast on bfloat16.
+        if is_apart and gains and jax.typeof(x).sharding.mesh.empty:
             rows, x, end = rows.reshape(len(rows), -1), x.ravel(), x.size - x.size % _RUN
             sums = _side_by_side(rows, x)
             halves = [a + b.astype(a.dtype) for a, b in zip(halves, sums, strict=True)]
@@ -38,7 +39,7 @@ def _side_by_side(rows: jax.Array, x: jax.Array) -> list[jax.Array]:
     x = jnp.conj(algebra.widen(x[:end]))
 
     def half(first: int) -> jax.Array:
-        own = (_row(rows, i)[:end].astype(x.dtype) for i in range(first, len(rows), 2))
+        own = (rows[i, :end].astype(x.dtype) for i in range(first, len(rows), 2))
         terms = [jnp.real(row * x).reshape(-1, _RUN) for row in own]
         zeros = [term.dtype.type(0) for term in terms]
         sums = jax.lax.reduce(terms, zeros, lambda a, b: list(map(jnp.add, a, b)), [1])
@@ -67,13 +68,11 @@ def add(vector: Tree, weights: jax.Array, stack: Tree, first: int) -> Tree:
 
 @jax.jit
 def _add(x: jax.Array, weights: jax.Array, rows: jax.Array, start: jax.Array | int) -> jax.Array:
-    for i, weight in enumerate(weights):
-        x += weight.astype(x.dtype) * _row(rows, start + 2 * i).astype(x.dtype)
-    return x
-
-
-def _row(rows: jax.Array, index: jax.Array | int) -> jax.Array:
-    """XLA's CPU backend slices half-precision floats by widening the whole stack, so slice bits."""
+    # XLA's CPU backend slices half-precision floats by widening the whole stack, so slice bits.
     raw = rows.view(jnp.uint16) if rows.dtype.itemsize == 2 else rows
-    row = jax.lax.dynamic_index_in_dim(raw, index, keepdims=False, allow_negative_indices=False)
-    return row.view(rows.dtype)
+    for i, weight in enumerate(weights):
+        row = jax.lax.dynamic_index_in_dim(
+            raw, start + 2 * i, keepdims=False, allow_negative_indices=False
+        )
+        x += weight.astype(x.dtype) * row.view(rows.dtype).astype(x.dtype)
+    return x
