@@ -7,7 +7,7 @@ import pytest
 from tests.support import ROOT
 
 
-@pytest.mark.thorough("2_how_pairs_are_picked", "3_pinn", "4_thesis_results")
+@pytest.mark.thorough("2_how_pairs_are_picked", "3_pinn", "4_thesis_results", "5_curve_fit")
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_it_runs_and_draws(path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))

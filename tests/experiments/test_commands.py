@@ -24,7 +24,9 @@ def test_default_settings_train_the_digits(command, tmp_path, name):
     assert (tmp_path / "runs" / "lin-digits-1.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.thorough("bfgs", "nonlinear_cg", "progressive_sgd", "newton_cg", "svrg_lbfgs")
+@pytest.mark.thorough(
+    "bfgs", "nonlinear_cg", "progressive_sgd", "progressive_lbfgs", "newton_cg", "svrg_lbfgs"
+)
 @pytest.mark.parametrize(
     "name", [name for name in optimizers.OPTIMIZERS if name in optax_lbfgs.__all__]
 )
@@ -98,12 +100,14 @@ def test_the_benchmark_reports_every_cost():
     assert min(ours[key] for key in ("step_seconds", "compile_seconds", "temporary_bytes")) > 0
 
 
+@pytest.mark.thorough
 def test_the_benchmark_calls_every_interface():
     line = "-m experiments benchmark --tree linear --optimizer nonlinear_cg --window 2 --rounds 1"
     out = python(*line.split(), "--json", *(f"--interface={name}" for name in INTERFACES))
     assert [json.loads(row)["interface"] for row in out.splitlines()] == list(INTERFACES)
 
 
+@pytest.mark.thorough
 def test_start_up_is_measured_in_new_processes(command, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     rows = [line.split("|") for line in command("startup --optimizer sgd")[1].splitlines()[2:]]

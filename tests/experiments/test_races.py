@@ -59,6 +59,7 @@ def test_the_lecture_s_comparison(command, tmp_path, monkeypatch):
     assert (tmp_path / "runs" / "compare-lin-digits-1.png").exists()
 
 
+@pytest.mark.thorough
 def test_the_race_on_redrawn_points(command):
     status, out, _ = command("redrawn-race --workload regression --steps 20 --seeds 1")
     rows = cells(out)[2:]
