@@ -35,11 +35,12 @@ class LiteralBlock:
         self.left = self.right = 0
         self.a, self.b = np.zeros((2, rows * columns))
 
-    def absorb(self, s, y, count):
-        decay, matrix = min(1 - 1 / (3.5 + 0.05 * count), 0.93), y.reshape(self.shape)
+    def absorb(self, s, y, count, is_priced):
+        decay = min(1 - 1 / (3.5 + 0.05 * count), 0.93) if is_priced else 0.93
+        matrix = y.reshape(self.shape)
         self.left = 0.93 * self.left + matrix @ matrix.T
         self.right = 0.93 * self.right + matrix.T @ matrix
-        if count % 2 == 1:
+        if count % (2 if is_priced else 8) == 1:
             basis = np.kron(eigenvectors(self.left, count), eigenvectors(self.right, count))
             change = (basis.T @ self.basis) ** 2
             self.basis, self.a, self.b = basis, change @ self.a, change @ self.b
@@ -55,9 +56,10 @@ def eigenvectors(gram, count):
     return np.linalg.eigh(gram + coupling + coupling.T)[1]
 
 
-def test_h_matches_dense_matrices():
+@pytest.mark.parametrize("is_priced", [False, True])
+def test_h_matches_dense_matrices(is_priced):
     shapes = [(2, 2, 3), (3, 3), ()]
-    part = fitted_matrix.FittedMatrix(budget=Budget(Cost(1e9, 0, True)))
+    part = fitted_matrix.FittedMatrix(budget=Budget(Cost(1e9, 0, True) if is_priced else None))
     blocks, ends = [LiteralBlock(4, 3), LiteralBlock(3, 3), LiteralBlock(1, 1)], [12, 21]
 
     def tree(vector):
@@ -77,7 +79,7 @@ def test_h_matches_dense_matrices():
         memory = offer(memory, tree(s), tree(y))
         parts = (np.split(x / np.sqrt(s @ y), ends) for x in (s, y))
         for block, s_part, y_part in zip(blocks, *parts, strict=True):
-            block.absorb(s_part, y_part, count)
+            block.absorb(s_part, y_part, count, is_priced)
         warm = len(pairs) > fitted_matrix.WARM_UP
         shape = scipy.linalg.block_diag(*(block.matrix() for block in blocks)) if warm else None
         expected = literal.dense_matrix(pairs[-4:], 22, shape) @ vector
