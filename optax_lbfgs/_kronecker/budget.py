@@ -49,10 +49,10 @@ class Budget:
 
         def flops(longest: float) -> float:
             """A Gram matrix, four rotations, and a share of the eigenvectors."""
-            return sum(10 * n * size + n**3 + 400 * n**2 for n, size in axes if n <= longest)
+            return sum(10 * n * size + _eigh_flops(n) // 10 for n, size in axes if n <= longest)
 
         def period(longest: float, step: float) -> int:
-            cost = sum(10 * n**3 + 4000 * n**2 for n, _ in axes if n <= longest)
+            cost = sum(_eigh_flops(n) for n, _ in axes if n <= longest)
             return _period(cost / (_REFRESH_SHARE * (step + flops(longest)) or 1))
 
         if self.loss is None:
@@ -64,6 +64,10 @@ class Budget:
         if self.is_grid:
             return Plan(longest, None, periods)
         return Plan(longest, _PATIENCE * _coarse(flops(math.inf) / step or 1), periods)
+
+
+def _eigh_flops(length: int) -> int:
+    return 10 * length**3 + 4000 * length**2
 
 
 def _period(wanted: float) -> int:

@@ -55,7 +55,7 @@ class Diagonal(NamedTuple):
         """
         like = pair.sy
         s, y = (
-            [jnp.abs(x) ** 2 for x in jax.tree.leaves(algebra.scale(jax.lax.rsqrt(like), tree))]
+            list(map(algebra.squares, jax.tree.leaves(algebra.scale(jax.lax.rsqrt(like), tree))))
             for tree in (pair.s, pair.y)
         )
         inverse = [1 / d for d in self.entries]

@@ -22,7 +22,7 @@ def products(stack: Tree, vector: Tree, like: jax.Array) -> tuple[jax.Array, jax
         gains = x.size >= _LARGE and rows.dtype.itemsize > 2  # The library is as fast on bfloat16.
         if is_apart and gains and jax.typeof(x).sharding.mesh.empty:
             rows, x, end = rows.reshape(len(rows), -1), x.ravel(), x.size - x.size % _RUN
-            sums = _side_by_side(rows, x)
+            sums = _side_by_side(rows, x[:end])
             halves = [a + b.astype(a.dtype) for a, b in zip(halves, sums, strict=True)]
             rows, x = rows[:, end:], x[end:]
         if x.size:
@@ -34,12 +34,11 @@ def products(stack: Tree, vector: Tree, like: jax.Array) -> tuple[jax.Array, jax
 
 @jax.jit
 def _side_by_side(rows: jax.Array, x: jax.Array) -> list[jax.Array]:
-    """Over the whole runs. XLA would copy the rows for a plain sum, but not for several at once."""
-    end = len(x) - len(x) % _RUN
-    x = jnp.conj(algebra.widen(x[:end]))
+    """For an x of whole runs. XLA would copy the rows for one sum, but not for several at once."""
+    x = jnp.conj(algebra.widen(x))
 
     def half(first: int) -> jax.Array:
-        own = (rows[i, :end].astype(x.dtype) for i in range(first, len(rows), 2))
+        own = (rows[i, : len(x)].astype(x.dtype) for i in range(first, len(rows), 2))
         terms = [jnp.real(row * x).reshape(-1, _RUN) for row in own]
         zeros = [term.dtype.type(0) for term in terms]
         sums = jax.lax.reduce(terms, zeros, lambda a, b: list(map(jnp.add, a, b)), [1])
