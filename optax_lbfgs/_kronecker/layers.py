@@ -9,6 +9,7 @@ import numpy as np
 
 from optax_lbfgs._kronecker import factors as kronecker
 from optax_lbfgs._kronecker.layout import Layer, Layout
+from optax_lbfgs._tree import joins
 from optax_lbfgs._tree.algebra import Tree
 from optax_lbfgs._tree.sharding import as_leaf, whole
 
@@ -45,16 +46,15 @@ def from_layers(matrices: list[jax.Array], like: Tree, layout: Layout) -> Tree:
 def to_stacks(tree: Tree, layout: Layout) -> list[jax.Array]:
     """The layers, with those of one shape and type stacked, so that they compile once."""
     stacks = _stacks(tree, layers := layout.layers(tree))
-    return [jnp.concatenate([stacks[i] for i in alike]) for alike in _alike(tree, layers)]
+    return joins.join([[stacks[i] for i in alike] for alike in _alike(tree, layers)])
 
 
 def from_stacks(stacks: list[jax.Array], like: Tree, layout: Layout) -> Tree:
     """The inverse of `to_stacks`."""
     shapes = _shapes(like, layers := layout.layers(like))
-    own: dict[int, jax.Array] = {}
-    for alike, stack in zip(_alike(like, layers), stacks, strict=True):
-        ends = list(itertools.accumulate(shapes[i][0] for i in alike))
-        own |= dict(zip(alike, jnp.split(stack, ends[:-1]), strict=True))
+    groups = _alike(like, layers)
+    parts = joins.split(stacks, [[shapes[i][0] for i in alike] for alike in groups])
+    own = dict(zip(itertools.chain(*groups), itertools.chain(*parts), strict=True))
     return _tree([own[i] for i in range(len(layers))], like, layers)
 
 

@@ -176,7 +176,7 @@ class FittedMatrix(NamedTuple):
     ) -> tuple[Tree, jax.Array]:
         if isinstance(state.blocks, Diagonal):
             r = algebra.scale(state.scale, state.blocks.times(history.add_y(vector, -weights)))
-            return r, history.products(r)[1]
+            return history.with_y_products(r)
         if not isinstance(state.blocks, list):
             scalar = ScalarState(state.scale, state.yy)
             return ScalarMatrix().apply(scalar, history, vector, yv, weights)
@@ -187,8 +187,7 @@ class FittedMatrix(NamedTuple):
         layers = axes.turned(kronecker.rotate, state.blocks, to_layers(q, self.layout))
         layers = [layer * x.astype(layer.dtype) for layer, x in zip(layers, values, strict=True)]
         layers = axes.turned(kronecker.unrotate, state.blocks, layers)
-        r = from_layers(layers, q, self.layout)
-        return r, history.products(r)[1]
+        return history.with_y_products(from_layers(layers, q, self.layout))
 
 
 @jax.jit  # Outside `jit`, each of its operations would compile apart.

@@ -75,6 +75,11 @@ class History(NamedTuple):
         """S^T v and Y^T v."""
         return rows.products(self.pairs, vector, self.rho)
 
+    def with_y_products(self, vector: Tree) -> tuple[Tree, jax.Array]:
+        """v and Y^T v."""
+        vector = rows.stored(vector, self.pairs)
+        return vector, self.products(vector)[1]
+
     def add_y(self, vector: Tree, weights: jax.Array) -> Tree:
         """v + Y weights."""
         return rows.add(vector, weights, self.pairs, first=1)

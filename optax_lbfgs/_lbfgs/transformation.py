@@ -27,6 +27,7 @@ from optax_lbfgs._lbfgs.memory import Memory, PairReport
 from optax_lbfgs._lbfgs.safeguards import ScaledTest
 from optax_lbfgs._tree import algebra, stacks
 from optax_lbfgs._tree.algebra import Tree
+from optax_lbfgs._tree.bundles import in_bundles
 from optax_lbfgs._tree.call import Call, trainable
 from optax_lbfgs._tree.sharding import refuse_split_leaves
 
@@ -41,6 +42,12 @@ class Method(NamedTuple):
     matrix: InitialMatrix
     momentum: Momentum | None = None
     max_consecutive_skips: ArrayLike = 10
+
+    @property
+    def tells_leaves_apart(self) -> bool:
+        """A Kronecker matrix does, and so may a part that a user has written."""
+        homes = (type(part).__module__ for part in self if isinstance(part, tuple))
+        return self.matrix.gathers or not all(x.startswith("optax_lbfgs.") for x in homes)
 
 
 class QuasiNewtonState(NamedTuple):
@@ -160,9 +167,7 @@ def scale_by_method(
         if method.matrix.gathers:
             refuse_split_leaves(call.params, state.started)
         measured = method.source.measure(state.source, call)
-        direction, state = _step(
-            method.max_consecutive_skips, state, call.updates, method, call.params, measured
-        )
+        direction, state = _step(state, call.updates, method, call.params, measured)
         return call.restore(direction, updates), state
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -177,8 +182,15 @@ def descend(
 
 
 @jax.jit  # Without it, each call outside `jit` would compile the loops anew.
+def _step(state: Any, updates: Tree, method: Method, params: Tree, measured: Tree) -> Any:
+    arguments = method.max_consecutive_skips, state, updates, method, params, measured
+    if method.tells_leaves_apart:
+        return _guarded_step(*arguments)
+    return in_bundles(_guarded_step, params, state.memory.history.pairs, arguments)
+
+
 @guarded
-def _step(
+def _guarded_step(
     state: Any, updates: Tree, usable: jax.Array, method: Method, params: Tree, measured: Tree
 ) -> tuple[Tree, Any]:
     if isinstance(test := method.safeguard, ScaledTest):

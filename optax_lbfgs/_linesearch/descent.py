@@ -200,8 +200,8 @@ class Searcher(NamedTuple):
         descent: Descent,
         refresh: jax.Array,
         vector: Tree = None,
-    ) -> tuple[Descent, jax.Array]:
-        """Evaluates one trial point, and says whether that ends the step.
+    ) -> tuple[Descent, jax.Array, jax.Array]:
+        """Evaluates one trial point, and says whether that ends the step, and whether it moves.
 
         Args:
             evaluate: The loss.
@@ -251,7 +251,7 @@ class Searcher(NamedTuple):
         # A zero gradient or learning rate proposes no step, and that is no failure.
         state = state._replace(failed=jnp.where(ended, failed & (start.slope != 0), state.failed))
         params, here = optax.tree.where(accepted | refresh, (point, there), (params, here))
-        return Descent(params, here, state, search), ended
+        return Descent(params, here, state, search), ended, accepted
 
     def _trial(
         self, evaluate: Evaluate, box: Box, descent: Descent, gradient: Tree, refresh: jax.Array

@@ -146,8 +146,10 @@ def _step(
     is_usable = jnp.isfinite(here.loss + algebra.largest(vector, here.loss))
 
     def turn(old: _Turn) -> _Turn:
-        descent, ended = searcher.advance(evaluate, box, old.descent, old.refresh, old.vector)
-        has_failed = (descent.search.attempt > 0) | (ended & algebra.equal(descent.params, start))
+        descent, ended, moved = searcher.advance(
+            evaluate, box, old.descent, old.refresh, old.vector
+        )
+        has_failed = (descent.search.attempt > 0) | (ended & ~moved)
         refresh = has_failed & is_usable & ~old.is_checked & ~old.refresh
         new = _Turn(descent, old.vector, refresh, old.is_checked | old.refresh, ended | old.ended)
         return algebra.when(old.refresh, checked, new)

@@ -95,7 +95,7 @@ class Probe(NamedTuple):
         """Evaluates the loss once."""
         descends = self.phase == Phase.DESCENT.value
         searcher = _searcher(self.params, self.nudge.tolerances.noise)
-        descent, ended = searcher.advance(
+        descent, ended, _ = searcher.advance(
             lambda x: objective.on(None)(x)._replace(extras=None),
             objective.box,
             self.descent,

@@ -47,7 +47,8 @@ class SearchSolver(Defaults):
         self, objective: Objective, limits: Limits, state: SolveState, work: Any, refresh: jax.Array
     ) -> Turn:
         old = Descent(state.params, state.here, state.optimizer, work)
-        new, ended = self.searcher.advance(objective.on(state.batch), objective.box, old, refresh)
+        evaluate = objective.on(state.batch)
+        new, ended, _ = self.searcher.advance(evaluate, objective.box, old, refresh)
         own = self.searcher.counted(new.state, ended)
         own = own._replace(search=own.search._replace(value=new.here.loss))
         state = state._replace(

@@ -6,6 +6,7 @@ Complex leaves count as pairs of reals. All arithmetic is in float32 or wider.
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
@@ -127,6 +128,9 @@ def dots(stack: Tree, vector: Tree, like: jax.Array) -> jax.Array:
         else:
             terms.append(_contract(rows, x))
     for group in small.values():
+        if len(group) <= 2:  # Joining would save no kernel, and copy the rows.
+            terms += itertools.starmap(_contract, group)
+            continue
         for start in range(0, len(group), _JOINED):
             terms.append(_contract_joined(*zip(*group[start : start + _JOINED], strict=True)))
     return _total(terms, jnp.zeros_like(like))

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from optax_lbfgs._tree import algebra, kernel
 from optax_lbfgs._tree.algebra import Tree
+from optax_lbfgs._tree.fence import fenced
 
 _BLOCK = 10  # Rows read in one pass. With many more, memory no longer streams.
 _LARGE = 2**15  # Entries. A smaller leaf's rows are in the cache, and a matrix product is faster.
@@ -17,10 +18,8 @@ def products(stack: Tree, vector: Tree, like: jax.Array) -> tuple[jax.Array, jax
     On one CPU a large leaf's halves are read apart, so XLA drops a half that is not used.
     """
     halves, stacks, vectors = [jnp.zeros_like(like)] * 2, [], []
-    is_apart = kernel.is_available() and len(like) <= _BLOCK
     for rows, x in zip(jax.tree.leaves(stack), jax.tree.leaves(vector), strict=True):
-        gains = x.size >= _LARGE and rows.dtype.itemsize > 2  # The library is as fast on bfloat16.
-        if is_apart and gains and jax.typeof(x).sharding.mesh.empty:
+        if _reads_apart(rows, x):
             rows, x, end = rows.reshape(len(rows), -1), x.ravel(), x.size - x.size % _RUN
             sums = _side_by_side(rows, x[:end])
             halves = [a + b.astype(a.dtype) for a, b in zip(halves, sums, strict=True)]
@@ -30,6 +29,17 @@ def products(stack: Tree, vector: Tree, like: jax.Array) -> tuple[jax.Array, jax
             vectors.append(x)
     both = algebra.dots(stacks, vectors, jnp.zeros_like(like, shape=2 * len(like))).reshape(-1, 2)
     return halves[0] + both[:, 0], halves[1] + both[:, 1]
+
+
+def stored(vector: Tree, stack: Tree) -> Tree:
+    """`vector`, for `products` and a later use. XLA would compute it anew, slowly, in each."""
+    return algebra.map_leaves(lambda x, r: fenced(x) if _reads_apart(r, x) else x, vector, stack)
+
+
+def _reads_apart(rows: jax.Array, x: jax.Array) -> bool:
+    gains = x.size >= _LARGE and rows.dtype.itemsize > 2  # The library is as fast on bfloat16.
+    is_local = kernel.is_available() and jax.typeof(x).sharding.mesh.empty
+    return gains and is_local and len(rows) <= 2 * _BLOCK
 
 
 @jax.jit

@@ -1,0 +1,77 @@
+"""Trees of very many leaves, which a step joins and splits again."""
+
+import re
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_lbfgs
+from optax_lbfgs import parts
+from optax_lbfgs._tree import bundles, joins
+from tests.contract.table import TABLE, bowl, scan
+from tests.support import flat, random_tree
+
+SHAPES = [(3, 2), (2,), ()] * (bundles._MANY // 3 + 4) + [(600,), (5,)]
+NAMED = {f"leaf{i:03}": shape for i, shape in enumerate(SHAPES)}
+
+
+def as_vector(tree):
+    return jnp.concatenate([x.ravel() for x in jax.tree.leaves(tree)])
+
+
+@pytest.mark.thorough("cautious_lbfgs", "online_lbfgs", "momentum_lbfgs", "sqn")
+@pytest.mark.parametrize(
+    "entry", [x for x in TABLE if not (x.gathers or x.searches)], ids=lambda x: x.name
+)
+def test_bundles_give_the_steps_and_the_history_of_one_vector(entry):
+    def run(params):
+        tx = entry()
+        return scan(tx, params, tx.init(params), 14, lambda x: bowl(as_vector(x)))
+
+    tree = random_tree(NAMED)
+    (params, state), (vector, expected) = jax.jit(run)(tree), jax.jit(run)(as_vector(tree))
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, jax.eval_shape(entry().init, tree))
+    assert optax_lbfgs.diagnostics(state).pairs_accepted >= 3
+    np.testing.assert_allclose(flat(params), vector, atol=1e-4)
+    rows = [np.reshape(x, (6, -1)) for x in optax.tree.get(state, "pairs").values()]
+    np.testing.assert_allclose(np.hstack(rows), optax.tree.get(expected, "pairs"), atol=1e-4)
+
+
+def test_a_user_s_part_still_finds_each_leaf():
+    seen = []
+
+    class Watching(parts.ConsecutiveSteps):
+        def observe(self, state, point):
+            seen.append(point.params["leaf003"].shape)
+            return super().observe(state, point)
+
+    tx = parts.scale_by_parts(Watching(), parts.CautiousTest(), parts.ScalarMatrix())
+    jax.eval_shape(lambda x: tx.update(x, tx.init(x), x), random_tree(NAMED))
+    assert seen == [(3, 2)]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex64"])
+def test_split_undoes_join_also_under_vmap(dtype):
+    lengths = [[1, 3, 2, 2, 1, 4], [2, 1], [3]]
+    groups = [
+        list(random_tree({i: (2, 3, n) for i, n in enumerate(own)}, 1, dtype).values())
+        for own in lengths
+    ]
+    joined = jax.vmap(lambda x: joins.join(x, 1))(groups)
+    chex.assert_trees_all_equal(joined, [np.concatenate(group, 2) for group in groups])
+    chex.assert_trees_all_equal(jax.vmap(lambda x: joins.split(x, lengths, 1))(joined), groups)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="it reads the CPU's program")
+def test_the_parts_of_a_split_share_one_kernel():
+    def kernels(split):
+        text = jax.jit(split).lower(jnp.ones((40, 3))).compile().as_text()
+        bodies = re.findall(r"^%(?:fused|wrapped)\S* \(.*?^\}", text, re.S | re.M)
+        return len({re.sub(r"[%\w.\-]+:|%[\w.\-]+|, metadata=\{.*?\}", "", x) for x in bodies})
+
+    assert kernels(lambda x: [2 * part for part in jnp.split(x, 40)]) >= 40
+    assert kernels(lambda x: [2 * part for part in joins.split([x], [[1] * 40])[0]]) < 10
