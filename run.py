@@ -48,7 +48,7 @@ def main(arguments: list[str]) -> None:
         case ["--accelerator", *_]:
             sys.exit("error: --accelerator takes cuda12, cuda13 or tpu.")
         case ["test", *rest]:
-            module("pytest", "--numprocesses=auto", "--maxprocesses=4", *rest)
+            module("pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal", *rest)
         case ["lint"]:
             module("ruff", "check")
             module("ruff", "format", "--check")

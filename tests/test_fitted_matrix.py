@@ -145,6 +145,7 @@ def test_dead_units_constant_inputs_and_unused_leaves_are_harmless(dtype):
     np.testing.assert_allclose(result.params["in"][3], params["in"][3], atol=1e-3)
 
 
+@pytest.mark.thorough("bfgs")
 @pytest.mark.parametrize("mode", ["automatic", "explicit"])
 @pytest.mark.parametrize("factory", [optax_lbfgs.lbfgs, optax_lbfgs.bfgs])
 def test_a_sharded_solve_matches_past_the_warm_up_and_gathers_no_history(mode, factory):

@@ -28,6 +28,7 @@ def fit(params, x):
     return jnp.mean((jnp.tanh(x @ params["in"]) @ params["out"] - jnp.sin(x[:, 0] + x[:, 1])) ** 2)
 
 
+@pytest.mark.thorough("beale", "wood", "singular", "variably")
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_the_classical_functions(name, x64):
     fun, start = FUNCTIONS[name]

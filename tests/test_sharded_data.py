@@ -54,6 +54,7 @@ def split(mode):
     return jax.device_put(DATA, jax.NamedSharding(make_mesh(mode), jax.P(("a", "b"))))
 
 
+@pytest.mark.thorough("qr", "chunks")
 @pytest.mark.parametrize("name", SOLVES)
 def test_eight_devices_match_one_and_gather_no_examples(name, x64):
     expected = jax.device_get(fit(name, DATA))

@@ -51,6 +51,7 @@ def excess(x, p):
     return jax.lax.switch(p["shape"], SHAPES, p["mix"] @ (x.ravel() / p["units"] - p["centre"]))
 
 
+@pytest.mark.thorough("nonlinear_cg", "progressive_sgd", "newton_cg")
 @pytest.mark.parametrize(
     ("method", "shape", "x64_mode"),
     [

@@ -8,14 +8,16 @@ import optax
 import pytest
 
 import optax_lbfgs
-from tests.contract.table import assert_trained, bowl, scan, start, step, train
+from tests.contract.table import RELATIVES, assert_trained, bowl, scan, start, step, train
 
 
+@pytest.mark.thorough(*RELATIVES)
 def test_unknown_keywords_are_ignored(entry):
     assert isinstance(entry(), optax.GradientTransformationExtraArgs)
     chex.assert_trees_all_equal(train(entry(), start(), colour=3.0), train(entry(), start()))
 
 
+@pytest.mark.thorough(*RELATIVES)
 def test_it_trains_outside_jit_from_numpy_and_python_numbers(entry):
     params = jax.tree.map(np.asarray, start()) | {"gain": 1.0}
     tx = entry()

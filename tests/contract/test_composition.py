@@ -82,6 +82,7 @@ def test_a_schedule(entry):
     chex.assert_trees_all_close(stopped, train(entry(), start(), 3)[0], atol=1e-5)
 
 
+@pytest.mark.thorough("complex64")
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.complex64])
 def test_inject_hyperparams(entry, dtype):
     tx = optax.inject_hyperparams(entry.factory)(**entry.settings)

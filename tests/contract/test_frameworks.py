@@ -36,6 +36,7 @@ def test_linen_boxes_name_the_history_axis(history_entry):
     assert specs["params"]["kernel"] == P(None, None, "b")
 
 
+@pytest.mark.thorough("automatic")
 @pytest.mark.parametrize("mode", ["automatic", "explicit"])
 def test_an_nnx_optimizer_on_a_mesh(sharded_entry, mode):
     @nnx.jit

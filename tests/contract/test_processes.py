@@ -13,16 +13,16 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optax_lbfgs
-from tests.contract.table import TABLE, scan
+from tests.contract.table import RELATIVES, TABLE, scan
 from tests.support import python
 
 START = np.random.default_rng(0).standard_normal((8, 16), np.float32)
 
 
-def train_on(mesh):
+def train_on(mesh, group):
     """Each optimizer's final parameters."""
     params, ends = jax.device_put(START, NamedSharding(mesh, P("devices"))), {}
-    for entry in TABLE:
+    for entry in (x for x in TABLE if (x.name in RELATIVES) == (group == "relatives")):
         tx = entry()
         state = jax.jit(tx.init, out_shardings=optax_lbfgs.state_shardings(tx, params))(params)
         run = jax.jit(lambda p, s, tx=tx: scan(tx, p, s)[0], out_shardings=NamedSharding(mesh, P()))
@@ -55,13 +55,17 @@ def mesh_of(devices):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs JAX's Gloo collectives")
-def test_two_processes_match_one_device():
+@pytest.mark.thorough("relatives")
+@pytest.mark.parametrize("group", ["main", "relatives"])
+def test_two_processes_match_one_device(group):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     with ThreadPoolExecutor(2) as pool:
-        outputs = list(pool.map(lambda rank: python("-m", __name__, address, rank), range(2)))
+        outputs = list(
+            pool.map(lambda rank: python("-m", __name__, address, rank, group), range(2))
+        )
     mesh = mesh_of(jax.devices()[:1])
-    expected, fitted = train_on(mesh), fit_on(mesh)
+    expected, fitted = train_on(mesh, group), fit_on(mesh)
     for output in outputs:
         ends = json.loads(output.splitlines()[-1])
         for name, end in expected.items():
@@ -84,4 +88,4 @@ if __name__ == "__main__":
         initialization_timeout=120,
     )
     assert jax.device_count() == 4
-    print(json.dumps(train_on(mesh := mesh_of(jax.devices())) | fit_on(mesh)))
+    print(json.dumps(train_on(mesh := mesh_of(jax.devices()), sys.argv[3]) | fit_on(mesh)))

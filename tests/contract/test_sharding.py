@@ -84,6 +84,7 @@ def assert_is_split(state, buffer):
         assert shard.size == rows.size // (1 if key == "gain" else 8)
 
 
+@pytest.mark.thorough("soap")
 @pytest.mark.parametrize("mode", MODES)
 def test_eight_devices_match_one(sharded_entry, mode):
     if (sharded_entry.searches or sharded_entry.gathers) and mode == "shard_map":
@@ -130,6 +131,7 @@ def test_shard_map_over_separate_models_does_not_mix_them(fixed_step_entry):
     chex.assert_trees_all_close(last, train(tx, models[-1])[0], atol=1e-4)
 
 
+@pytest.mark.thorough("lbfgs", "soap")
 def test_state_saved_on_one_mesh_restores_onto_another(sharded_entry, tmp_path):
     tx, half = sharded_entry(), functools.partial(scan, steps=11)
     shapes = shapes_for(sharded_entry)

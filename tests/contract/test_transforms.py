@@ -14,6 +14,7 @@ from tests.contract.table import RELATIVES, STEPS, assert_trained, scan, start, 
 pytestmark = pytest.mark.usefixtures("strict")
 
 
+@pytest.mark.thorough(*RELATIVES)
 @pytest.mark.parametrize("x64_mode", [False, True])
 def test_donation_and_one_trace(entry, x64_mode):
     tx, traces = entry(), []

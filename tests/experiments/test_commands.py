@@ -9,11 +9,13 @@ import optax_lbfgs
 from experiments import optimizers
 from experiments.benchmarks.interfaces import INTERFACES
 from experiments.benchmarks.trees import TREES
+from tests.contract.table import RELATIVES
 from tests.experiments.test_data import write_mnist
 from tests.support import ROOT, python
 
 
 # Solves are slow to compile, and the next test has them all.
+@pytest.mark.thorough("kfac", "adagrad", "heavy_ball", "nesterov", "sgd")
 @pytest.mark.parametrize("name", [k for k, x in optimizers.OPTIMIZERS.items() if x.gradients])
 def test_default_settings_train_the_digits(command, tmp_path, name):
     status, out, _ = command(f"train lin-digits --optimizer {name} --json")
@@ -24,9 +26,7 @@ def test_default_settings_train_the_digits(command, tmp_path, name):
     assert (tmp_path / "runs" / "lin-digits-1.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.thorough(
-    "bfgs", "nonlinear_cg", "progressive_sgd", "progressive_lbfgs", "newton_cg", "svrg_lbfgs"
-)
+@pytest.mark.thorough(*RELATIVES, "progressive_sgd", "progressive_lbfgs", "newton_cg", "svrg_lbfgs")
 @pytest.mark.parametrize(
     "name", [name for name in optimizers.OPTIMIZERS if name in optax_lbfgs.__all__]
 )

@@ -49,6 +49,7 @@ def test_the_speed_up_is_against_the_better_baseline_s_first_arrival():
     assert heat["ours"].error_at(0.9) == 2
 
 
+@pytest.mark.thorough
 def test_the_race_runs_every_contestant(tmp_path, capsys):
     line = "race --workload logistic --steps 300 --seeds 1 --output-dir"
     assert main([*line.split(), str(tmp_path)]) == 0
