@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.optimize
 
 import optax_lbfgs
 from optax_lbfgs import parts
@@ -15,7 +16,7 @@ from optax_lbfgs._tree import bundles, joins
 from tests.contract.table import TABLE, bowl, scan
 from tests.support import flat, random_tree
 
-SHAPES = [(3, 2), (2,), ()] * (bundles._MANY // 3 + 4) + [(600,), (5,)]
+SHAPES = [(3, 2), (2,), ()] * 36 + [(600,), (5,)]
 NAMED = {f"leaf{i:03}": shape for i, shape in enumerate(SHAPES)}
 
 
@@ -33,12 +34,34 @@ def test_bundles_give_the_steps_and_the_history_of_one_vector(entry):
         return scan(tx, params, tx.init(params), 14, lambda x: bowl(as_vector(x)))
 
     tree = random_tree(NAMED)
+    assert bundles.Bundles.for_one_step(tree)
     (params, state), (vector, expected) = jax.jit(run)(tree), jax.jit(run)(as_vector(tree))
     chex.assert_trees_all_equal_shapes_and_dtypes(state, jax.eval_shape(entry().init, tree))
     assert optax_lbfgs.diagnostics(state).pairs_accepted >= 3
     np.testing.assert_allclose(flat(params), vector, atol=1e-4)
     rows = [np.reshape(x, (6, -1)) for x in optax.tree.get(state, "pairs").values()]
     np.testing.assert_allclose(np.hstack(rows), optax.tree.get(expected, "pairs"), atol=1e-4)
+
+
+def test_named_variables_are_solved_as_one_vector_is(x64):
+    """The extras look like the parameters, and only some leaves have bounds."""
+    shapes = {f"leaf{i:02}": [(), (2,), ()][i % 3] for i in range(15)}
+    start = random_tree(shapes, 0, float)
+    lower = {name: 0.1 if i % 2 else None for i, name in enumerate(shapes)}
+    ends = as_vector({k: np.full(shapes[k], x or -np.inf) for k, x in lower.items()})
+    random = np.random.default_rng(0)
+    mixing, target = random.normal(size=(40, 20)) * np.logspace(-2, 2, 20), random.normal(size=40)
+
+    def loss(params):
+        return jnp.sum((mixing @ as_vector(params) - target) ** 2), params
+
+    result = optax_lbfgs.minimize(loss, start, bounds=(lower, None), has_aux=True, max_steps=500)
+    expected = scipy.optimize.lsq_linear(mixing, target, (ends, np.inf), "bvls")
+    assert bundles.Bundles.for_one_step(start)
+    assert result.success
+    assert expected.active_mask.any()
+    np.testing.assert_allclose(flat(result.params), expected.x, rtol=1e-5)
+    chex.assert_trees_all_equal(result.aux, result.params)
 
 
 def test_a_user_s_part_still_finds_each_leaf():

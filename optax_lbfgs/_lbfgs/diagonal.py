@@ -58,14 +58,14 @@ class Diagonal(NamedTuple):
             list(map(algebra.squares, jax.tree.leaves(algebra.scale(jax.lax.rsqrt(like), tree))))
             for tree in (pair.s, pair.y)
         )
-        inverse = [1 / d for d in self.entries]
+        inverse = [1 / d for d in jax.tree.leaves(self.entries)]
         balance = jnp.sqrt(algebra.dot(y, self.entries, like)) / jnp.sqrt(
             algebra.dot(s, inverse, like)
         )
         # A variable that did not move, as one held at a bound, has shown nothing of its scale.
         y = [jnp.where(a > 0, b, 0) for a, b in zip(s, y, strict=True)]
         a, b = (
-            algebra.add_scaled([DECAY * x for x in old], weight, new)
+            algebra.add_scaled([DECAY * x for x in jax.tree.leaves(old)], weight, new)
             for old, weight, new in ((self.s_squares, balance, s), (self.y_squares, 1 / balance, y))
         )
         fitted = list(map(algebra.root_of_ratio, a, b))
@@ -85,4 +85,6 @@ class Diagonal(NamedTuple):
 
         new = Diagonal(a, b, list(map(entry, fitted, known)))
         is_sound = (balance > 0) & (balance < jnp.inf)
-        return jax.tree.map(lambda x, old: jnp.where(is_sound & jnp.isfinite(x), x, old), new, self)
+        return algebra.map_leaves(
+            lambda old, x: jnp.where(is_sound & jnp.isfinite(x), x, old), self, new
+        )

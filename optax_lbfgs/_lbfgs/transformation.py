@@ -27,7 +27,7 @@ from optax_lbfgs._lbfgs.memory import Memory, PairReport
 from optax_lbfgs._lbfgs.safeguards import ScaledTest
 from optax_lbfgs._tree import algebra, stacks
 from optax_lbfgs._tree.algebra import Tree
-from optax_lbfgs._tree.bundles import in_bundles
+from optax_lbfgs._tree.bundles import Bundles, split_all
 from optax_lbfgs._tree.call import Call, trainable
 from optax_lbfgs._tree.sharding import refuse_split_leaves
 
@@ -42,12 +42,6 @@ class Method(NamedTuple):
     matrix: InitialMatrix
     momentum: Momentum | None = None
     max_consecutive_skips: ArrayLike = 10
-
-    @property
-    def tells_leaves_apart(self) -> bool:
-        """A Kronecker matrix does, and so may a part that a user has written."""
-        homes = (type(part).__module__ for part in self if isinstance(part, tuple))
-        return self.matrix.gathers or not all(x.startswith("optax_lbfgs.") for x in homes)
 
 
 class QuasiNewtonState(NamedTuple):
@@ -184,9 +178,15 @@ def descend(
 @jax.jit  # Without it, each call outside `jit` would compile the loops anew.
 def _step(state: Any, updates: Tree, method: Method, params: Tree, measured: Tree) -> Any:
     arguments = method.max_consecutive_skips, state, updates, method, params, measured
-    if method.tells_leaves_apart:
+    # Kronecker blocks tell the leaves apart, and so may a part that a user has written.
+    homes = [type(part).__module__ for part in method if isinstance(part, tuple)]
+    has_blocks = isinstance(getattr(state.memory.initial, "blocks", None), list)
+    is_own = all(home.startswith("optax_lbfgs.") for home in homes)
+    if has_blocks or not (is_own and (bundles := Bundles.for_one_step(params))):
         return _guarded_step(*arguments)
-    return in_bundles(_guarded_step, params, state.memory.history.pairs, arguments)
+    return split_all(
+        _guarded_step(*bundles.join_all(arguments, params, state.memory.history.pairs))
+    )
 
 
 @guarded

@@ -9,6 +9,7 @@ import numpy as np
 
 from optax_lbfgs._tree import algebra
 from optax_lbfgs._tree.algebra import Tree
+from optax_lbfgs._tree.bundles import Bundled
 from optax_lbfgs._tree.program import is_array
 
 
@@ -54,6 +55,19 @@ class Box(NamedTuple):
         rows = zip(self.sides, leaves, *map(jax.tree.leaves, others), strict=True)
         mapped = [function(*row, *sides) if sides else row[0] for sides, *row in rows]
         return jax.tree.unflatten(structure, mapped)
+
+    def bundled(self, params: Bundled) -> "Box":
+        """The same box, for the parameters in these bundles."""
+        shapes, groups = params.bundles.shapes, params.bundles.groups
+
+        def sides(group: tuple[int, ...], array: jax.Array) -> Any:
+            if len(group) == 1 or not any(self.sides[i] for i in group):
+                return self.sides[group[0]]
+            free = jnp.asarray([-np.inf, np.inf], array.dtype)
+            own = [[jnp.broadcast_to(x, shapes[i]) for x in self.sides[i] or free] for i in group]
+            return tuple(jnp.concatenate(side, None) for side in zip(*own, strict=True))
+
+        return Box(list(map(sides, groups, params.arrays)))
 
     def is_valid(self) -> jax.Array:
         """Whether it holds a finite point. Concrete bounds were checked when they were read."""

@@ -19,6 +19,7 @@ from optax_lbfgs._linesearch.box import Box
 from optax_lbfgs._linesearch.wolfe import ARMIJO, Bracket, Trial, Wolfe, rounding_of
 from optax_lbfgs._tree import algebra
 from optax_lbfgs._tree.algebra import Tree
+from optax_lbfgs._tree.bundles import Bundles, on_bundles, split_all
 from optax_lbfgs._tree.cost import cost_of
 from optax_lbfgs._tree.evaluation import Evaluate, Evaluation
 from optax_lbfgs._tree.kernel import fused
@@ -211,6 +212,22 @@ class Searcher(NamedTuple):
             vector: What H multiplies, if that is not the gradient. Only with it is a failed
                 search retried, since only `update` has no probe to fall back on.
         """
+        params, here, state, search = descent
+        bundles = None if is_network(params) else Bundles.for_one_step(params)
+        if self.matrix is None or bundles is None:
+            return self._advance(evaluate, box, descent, refresh, vector)
+        params, gradient, state, search, vector = bundles.join_all(
+            (params, here.gradient, state, search, vector),
+            params,
+            state.direction.memory.history.pairs,
+        )
+        descent = Descent(params, here._replace(gradient=gradient), state, search)
+        turn = self._advance(on_bundles(evaluate), box.bundled(params), descent, refresh, vector)
+        return split_all(turn)
+
+    def _advance(
+        self, evaluate: Evaluate, box: Box, descent: Descent, refresh: jax.Array, vector: Tree
+    ) -> tuple[Descent, jax.Array, jax.Array]:
         params, here, state, search = descent
         gradient = box.project(here.gradient, params)
 

@@ -334,7 +334,7 @@ def _reported(problem: Problem, run: Run) -> Run:
 @compiled
 def _first_probe(problem: Problem, run: Run) -> Probe:
     state = run.state
-    return Probe.at(state.params, state.here, problem.limits.seed + state.steps)
+    return Probe.at(state.params, state.here.loss, problem.limits.seed + state.steps)
 
 
 @compiled
@@ -375,7 +375,7 @@ def _checked(problem: Problem, run: Run) -> Run:
 def _judged(problem: Problem, run: Run, probe: Probe) -> Run:
     """Acts on the probe's verdict. It has none if the budget ran out first."""
     state = run.state._replace(evaluations=run.state.evaluations + probe.evaluations)
-    gradient = problem.objective.box.project(probe.origin.gradient, state.params)
+    gradient = problem.objective.box.project(probe.origin.gradient.split(), state.params)
     is_minimum = probe.phase == Phase.MINIMUM.value
     status = _success(is_minimum, algebra.largest(gradient, state.here.loss) == 0)
     run = run._replace(state=state, status=status)

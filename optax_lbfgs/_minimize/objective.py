@@ -13,6 +13,7 @@ from optax_lbfgs._linesearch.box import Box
 from optax_lbfgs._minimize import chunks
 from optax_lbfgs._tree import algebra
 from optax_lbfgs._tree.algebra import Tree
+from optax_lbfgs._tree.bundles import Bundles
 from optax_lbfgs._tree.evaluation import Evaluate, evaluation_of
 from optax_lbfgs._tree.program import Program
 from optax_lbfgs._tree.shares import Shares, one_example
@@ -103,7 +104,7 @@ class Objective:
         """
         if self.gap_from_mean is None:
             return jnp.asarray(True)
-        shares = algebra.random_like(jax.random.key(0), params)
+        shares = algebra.random_like(jax.random.key(0), Bundles.of(params).join(params)).split()
         nudge = jax.tree.map(lambda x, share: _NUDGE * algebra.widen(x) * share, params, shares)
         near = self.box.clip(algebra.moved(params, nudge))
         gap, size = self.gap_from_mean(near, self.batch(batch))

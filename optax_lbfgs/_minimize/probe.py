@@ -9,6 +9,7 @@ kink, or on a wrong gradient. So the probe trusts nothing that the solver has le
 3. At a minimum, the loss returns to within a ten-thousandth of the nudge, and goes no lower.
 """
 
+import dataclasses
 import enum
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ from optax_lbfgs._minimize.nudge import RETURN, Nudge, is_power, rise_by_slopes
 from optax_lbfgs._minimize.objective import Objective
 from optax_lbfgs._tree import algebra, flat
 from optax_lbfgs._tree.algebra import Tree
+from optax_lbfgs._tree.bundles import Bundles, on_bundles
 from optax_lbfgs._tree.evaluation import Evaluation
 
 _COARSE = 3e-6  # A share of the loss.
@@ -49,7 +51,7 @@ class Phase(enum.IntEnum):
 
 
 class Probe(NamedTuple):
-    """A probe under way.
+    """A probe under way. Its trees are in bundles.
 
     Attributes:
         params: The point in question.
@@ -74,9 +76,10 @@ class Probe(NamedTuple):
     evaluations: jax.Array
 
     @classmethod
-    def at(cls, params: Tree, here: Evaluation, seed: jax.Array) -> "Probe":
-        """Before the first evaluation. `here` only gives the shapes."""
-        here, zero = here._replace(extras=None), jnp.zeros_like(here.loss)
+    def at(cls, params: Tree, loss: jax.Array, seed: jax.Array) -> "Probe":
+        """Before the first evaluation. `loss` only gives the type."""
+        params, zero = Bundles.of(params).join(params), jnp.zeros_like(loss)
+        here = Evaluation(zero, algebra.zeros(params))
         state = _searcher(params, zero).start(params)
         descent = Descent(params, here, state, Search.none(params, zero))
         none = jnp.zeros_like(zero, jnp.int32)
@@ -89,14 +92,15 @@ class Probe(NamedTuple):
 
     def lower_point(self) -> Tree:
         """Where it ended, but with no variable moved on which the loss has shown no dependence."""
-        return jax.tree.map(jnp.where, self.matters, self.descent.params, self.params)
+        return jax.tree.map(jnp.where, self.matters, self.descent.params, self.params).split()
 
     def advance(self, objective: Objective) -> "Probe":
         """Evaluates the loss once."""
-        descends = self.phase == Phase.DESCENT.value
+        evaluate, descends = objective.on(None), self.phase == Phase.DESCENT.value
+        objective = dataclasses.replace(objective, box=objective.box.bundled(self.params))
         searcher = _searcher(self.params, self.nudge.tolerances.noise)
         descent, ended, _ = searcher.advance(
-            lambda x: objective.on(None)(x)._replace(extras=None),
+            on_bundles(lambda x: evaluate(x)._replace(extras=None)),
             objective.box,
             self.descent,
             ~descends,
