@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from optax_lbfgs._tree import lapack
-from optax_lbfgs._tree.algebra import matmul
+from optax_lbfgs._tree.algebra import matmul, squares
 
 
 class Factor(NamedTuple):
@@ -105,7 +105,7 @@ def in_eigenbases(tensors: Sequence[Axes], tie: jax.Array) -> list[Axes]:
 def carry_variance(old: Axes, new: Axes, variance: jax.Array) -> jax.Array:
     """Takes the variances of uncorrelated entries from the old bases to the new."""
     changes = [
-        jnp.abs(matmul(a.basis.conj().T, b.basis)) ** 2 if a and b else None
+        squares(matmul(a.basis.conj().T, b.basis)) if a and b else None
         for a, b in zip(old, new, strict=True)
     ]
     return _along(variance, changes)

@@ -158,7 +158,7 @@ class Shampoo(NamedTuple):
         blocks = _split(algebra.scale(jnp.sqrt(1 - b2), whole(g)), leaf.factors)
         return Leaf(
             algebra.blend(b1, leaf.mean, g),
-            algebra.blend(b2, leaf.variance, jnp.abs(g) ** 2),
+            algebra.blend(b2, leaf.variance, algebra.squares(g)),
             _map(lambda axes: kronecker.accumulate(axes, next(blocks), b2), leaf.factors),
         )
 

@@ -137,7 +137,7 @@ class Soap(NamedTuple):
         z = as_leaf(kronecker.rotate(leaf.factors, whole(g)), g)
         b1, b2 = moving.decay(self.b1, g), moving.decay(self.b2, g)
         mean = algebra.blend(b1, leaf.mean, z)
-        variance = algebra.blend(b2, leaf.variance, jnp.abs(z) ** 2)
+        variance = algebra.blend(b2, leaf.variance, algebra.squares(z))
 
         t = moving.number.astype(b1.dtype)
         correction = jnp.where(moving.usable, jnp.sqrt(1 - b2**t) / (1 - b1**t), 0)
