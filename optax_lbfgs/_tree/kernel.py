@@ -40,7 +40,7 @@ _IS_INSIDE = contextvars.ContextVar("is_inside_a_kernel", default=False)
 
 def is_available() -> bool:
     """With several devices, a trace need not show that a program will be split over them."""
-    is_tested = jax.__version_info__ < (0, 12)
+    is_tested = jax.__version_info__ < (0, 13)
     return is_tested and jax.default_backend() == "cpu" and jax.device_count() == 1
 
 
@@ -80,7 +80,7 @@ def fused(function: Function) -> Function:
 
 
 def _one_kernel(run: Callable[..., Any]) -> Callable[..., Any]:
-    from jax.experimental.scheduling_groups import xla_metadata_call  # It may move after 0.11.
+    from jax.experimental.scheduling_groups import xla_metadata_call  # It may move after 0.12.
 
     usual = jax.jit(run)
 
