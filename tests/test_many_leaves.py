@@ -64,6 +64,17 @@ def test_named_variables_are_solved_as_one_vector_is(x64):
     chex.assert_trees_all_equal(result.aux, result.params)
 
 
+def test_many_like_layers_are_whitened_as_their_stack_is():
+    def run(params, **settings):
+        tx = optax_lbfgs.whitened_lbfgs(0.05, update_frequency=2, **settings)
+        return scan(tx, params, tx.init(params), 8, lambda x: bowl(as_vector(x)))[0]
+
+    stack = random_tree({"w": (6, 4, 3)})["w"]
+    expected = jax.jit(lambda x: run(x, layer_axes=optax_lbfgs.LayerAxes(stacked=0)))(stack)
+    assert bowl(expected) < 0.9 * bowl(stack)
+    np.testing.assert_allclose(np.stack(jax.jit(run)(list(stack))), expected, atol=1e-4)
+
+
 def test_a_user_s_part_still_finds_each_leaf():
     seen = []
 
