@@ -34,7 +34,7 @@ TREES: dict[str, Shapes] = {
     "transformer": _transformer(layers=6, width=384, vocabulary=8192),
     "200-leaves": 100 * _dense(16, 16),
     "1000-leaves": 500 * _dense(16, 16),
-    "30-scalars": 30 * [()],
+    "30-scalars": [() for _ in range(30)],
     "small-mlp": _dense(3, 40, 40, 40, 2),
     "large-mlp": _dense(600, 900, 900, 600, 10),
     "one-matrix": [(3200, 3200)],
