@@ -182,11 +182,11 @@ def _step(state: Any, updates: Tree, method: Method, params: Tree, measured: Tre
     homes = [type(part).__module__ for part in method if isinstance(part, tuple)]
     has_blocks = isinstance(getattr(state.memory.initial, "blocks", None), list)
     is_own = all(home.startswith("optax_lbfgs.") for home in homes)
-    if has_blocks or not (is_own and (bundles := Bundles.for_one_step(params))):
+    bundles = Bundles.for_one_step(params) if is_own and not has_blocks else None
+    if bundles is None:
         return _guarded_step(*arguments)
-    return split_all(
-        _guarded_step(*bundles.join_all(arguments, params, state.memory.history.pairs))
-    )
+    joined = bundles.join_all(arguments, params, state.memory.history.pairs)
+    return split_all(_guarded_step(*joined))
 
 
 @guarded

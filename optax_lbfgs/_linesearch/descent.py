@@ -213,8 +213,9 @@ class Searcher(NamedTuple):
                 search retried, since only `update` has no probe to fall back on.
         """
         params, here, state, search = descent
-        bundles = None if is_network(params) else Bundles.for_one_step(params)
-        if self.matrix is None or bundles is None:
+        may_bundle = self.matrix is not None and not is_network(params)
+        bundles = Bundles.for_one_step(params) if may_bundle else None
+        if bundles is None:
             return self._advance(evaluate, box, descent, refresh, vector)
         params, gradient, state, search, vector = bundles.join_all(
             (params, here.gradient, state, search, vector),
